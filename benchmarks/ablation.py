@@ -11,20 +11,21 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from edge8.calibration.calibrate import EFFORTS, calibrate
 from edge8.calibration.data.read import Samples, read_samples
-from edge8.calibration.planner import make_plan
-from edge8.calibration.precision import Assignment, default_of, find_frontier
-from edge8.calibration.refine import refine
-from edge8.calibration.sketch import Sketch
-from edge8.calibration.statistics import Statistics, Variant
+from edge8.calibration.pipeline import EFFORTS, calibrate
+from edge8.calibration.precision.frontier import Assignment, default_of, find_frontier
+from edge8.calibration.precision.planner import make_plan
+from edge8.calibration.statistics.gather import Statistics, Variant
+from edge8.calibration.statistics.histogram import Histogram
+from edge8.calibration.training.refine import refine
 from edge8.exporters.graph.canonical import canonicalize
-from edge8.exporters.plan import Plan
+from edge8.exporters.plan.plan import Plan
+from edge8.exporters.plan.rewrites.finish import finish
 from edge8.exporters.runtimes.open import open_file
 from edge8.exporters.sources.load import open_source
-from edge8.exporters.targets.cpu import LITERT
+from edge8.exporters.targets.litert import LITERT
 from edge8.exporters.write import write_file
-from edge8.reports.fidelity import measure
+from edge8.reports.metrics.fidelity import measure
 
 
 def choose(statistics: Statistics, only_int8: bool = False) -> Assignment:
@@ -32,12 +33,14 @@ def choose(statistics: Statistics, only_int8: bool = False) -> Assignment:
 
 
 def with_min_max_ranges(statistics: Statistics) -> Statistics:
-    def extremes_alone(sketch: Sketch) -> Variant:
-        empty = Sketch()
-        empty.low, empty.high = sketch.extremes
+    def extremes_alone(histogram: Histogram) -> Variant:
+        empty = Histogram()
+        empty.low, empty.high = histogram.extremes
         return Variant(empty)
 
-    plain = {value: extremes_alone(variant.sketch) for value, variant in statistics.plain.items()}
+    plain = {
+        value: extremes_alone(variant.histogram) for value, variant in statistics.plain.items()
+    }
     return replace(statistics, plain=plain)
 
 
@@ -53,17 +56,17 @@ def steps(statistics: Statistics, samples: Samples) -> Iterator[tuple[str, Plan,
     def row(name: str, found: Statistics, assignment: Assignment) -> tuple[str, Plan, float]:
         return name, make_plan(found, LITERT, assignment, {}, {}), assignment.time
 
-    unbalanced, nearest = replace(statistics, balances=()), replace(statistics, moments={})
-    narrow, default = choose(unbalanced, only_int8=True), choose(statistics)
-    # The same time as the default, so that the row after it shows what balancing alone adds.
-    frontier = find_frontier(unbalanced, LITERT, (), False, False)
+    unequalized, nearest = replace(statistics, equalizations=()), replace(statistics, moments={})
+    narrow, default = choose(unequalized, only_int8=True), choose(statistics)
+    # The same time as the default, so that the row after it shows what equalization alone adds.
+    frontier = find_frontier(unequalized, LITERT, (), False, False)
     widened = min(frontier, key=lambda assignment: abs(assignment.time - default.time))
     yield row("all int8, min-max ranges", with_min_max_ranges(nearest), narrow)
     yield row("+ sensitivity-weighted ranges", nearest, narrow)
     yield row("+ widening", nearest, widened)
     yield row("+ bias correction", without_compensation(statistics), widened)
     yield row("+ compensated rounding", statistics, widened)
-    yield (last := row("+ balanced channels: the default", statistics, default))
+    yield (last := row("+ equalized channels: the default", statistics, default))
     yield "+ refinement", refine(last[1], samples), default.time
     for count in (32, 16):
         few = calibrate(statistics.model, samples.spread(count), EFFORTS["default"])
@@ -82,7 +85,7 @@ def main(case: Path, scratch: Path) -> None:
     times = []
     for name, plan, time in steps(statistics, samples):
         times.append(time)
-        write_file(plan, scratch / "step.tflite", example)
+        write_file(finish(plan, example), scratch / "step.tflite")
         sqnr = measure(reference, open_file(scratch / "step.tflite"), validation).sqnr.value
         print(f"| {case.name} | {name} | {sqnr:.1f} | {time / times[0]:.2f} |", flush=True)
 

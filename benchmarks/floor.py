@@ -8,7 +8,7 @@ import sys
 from collections import Counter
 
 import edge8
-from edge8.reports.speed import MATRIX, by_type, family
+from edge8.reports.metrics.speed import MATRIX, by_type, family
 
 LISTED = 4
 

@@ -1,15 +1,22 @@
 """A model's inputs and outputs, and the record of them that each written file carries."""
 
 import json
-from collections.abc import Mapping
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any, ClassVar, Self
+from fractions import Fraction
+from typing import Any, ClassVar, Self, TypeVar
 
+import msgspec
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 Array = NDArray[Any]
 Feed = dict[str, Array]
+Range = tuple[float, float]
+
+K = TypeVar("K")
 
 METADATA_KEY = "edge8"
 
@@ -58,6 +65,11 @@ class Pixels:
     def of(cls, record: Mapping[str, Any]) -> Self:
         return cls(record["input"], record["channel_axis"], (*record["mean"],), (*record["std"],))
 
+    @classmethod
+    def taken(cls, record: Mapping[str, Any]) -> Self | None:
+        """The input that a file with this record takes as raw pixels, if any."""
+        return cls.of(record) if record.get(cls.MARK) else None
+
     def normalized(self, pixels: Array) -> Array:
         return ((pixels / 255 - self._shaped(self.mean)) / self._shaped(self.std)).astype("f4")
 
@@ -77,27 +89,52 @@ class Metadata:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     preprocessing: Mapping[str, Any] = field(default_factory=dict)
-
-    @property
-    def pixels(self) -> Pixels | None:
-        """The input that the file takes as raw pixels, if any."""
-        return Pixels.of(self.preprocessing) if self.preprocessing.get(Pixels.MARK) else None
+    state: tuple[tuple[str, str], ...] = ()
 
     def to_json(self) -> str:
-        sides = {
-            side: [{**asdict(port), "layout": port.layout} for port in getattr(self, side)]
-            for side in ("inputs", "outputs")
-        }
-        return json.dumps({"target": self.target, **sides, "preprocessing": self.preprocessing})
+        record = {key: value for key, value in asdict(self).items() if key != "state" or value}
+        for side in ("inputs", "outputs"):
+            record[side] = [asdict(port) | {"layout": port.layout} for port in getattr(self, side)]
+        return json.dumps(record)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
-        record = json.loads(text)
-        inputs, outputs = (
-            tuple(
-                Port(port["name"], tuple(port["permutation"]), port["scale"], port["zero_point"])
-                for port in record[side]
-            )
-            for side in ("inputs", "outputs")
-        )
-        return cls(record["target"], inputs, outputs, record["preprocessing"])
+        return msgspec.json.decode(text, type=cls)
+
+
+def covered(dtype: DTypeLike, scale: float, zero_point: int) -> Range:
+    """What codes of this type can hold."""
+    limits = np.iinfo(np.dtype(dtype).name)
+    return scale * (limits.min - zero_point), scale * (limits.max - zero_point)
+
+
+def filled(feed: Feed, size: int) -> Feed:
+    """A batch of the size that a model fixes, in which the samples of a short one repeat."""
+    return {name: x if len(x) == size else x[np.arange(size) % len(x)] for name, x in feed.items()}
+
+
+def fitting_batches(feed: Feed, specs: Iterable[TensorSpec]) -> Iterator[tuple[Feed, Fraction]]:
+    """The feed in batches of the size that the inputs fix, each with its share of real samples."""
+    sizes = ((len(feed[spec.name]), spec.shape[0]) for spec in specs if spec.shape)
+    count, size = next(((n, m) for n, m in sizes if isinstance(m, int) and n != m), (0, 0))
+    if not count:
+        yield feed, Fraction(1)
+    for start in range(0, count, size or 1):
+        part = {
+            name: x[start : start + size] for name, x in feed.items() if x.shape[:1] == (count,)
+        }
+        yield feed | filled(part, size), Fraction(min(size, count - start), size)
+
+
+def in_batches(
+    run: Callable[[Feed], Mapping[K, Array]], feed: Feed, specs: Iterable[TensorSpec]
+) -> dict[K, Array]:
+    """Run any number of samples through a model whose inputs may fix the batch size."""
+    parts = defaultdict(list)
+    for batch, share in fitting_batches(feed, specs):
+        for key, y in run(batch).items():
+            parts[key].append(y[: math.ceil(len(y) * share)] if y.ndim else y)
+    return {
+        k: y[0] if len(y) == 1 else np.concatenate([*map(np.atleast_1d, y)])
+        for k, y in parts.items()
+    }

@@ -1,5 +1,62 @@
-"""The one exception that stands for a fault in the user's input."""
+"""Faults in the user's input, and how a library's exception becomes one. Runs on devices too."""
+
+from __future__ import annotations
+
+import re
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+# What to do when a runtime says one of these.
+REMEDIES = {
+    "unresolved custom op": (
+        "It is compiled for an accelerator or needs custom kernels: profile it on its device "
+        "with --delegate, or give the uncompiled file."
+    ),
+    "Protobuf parsing failed": "It is not an ONNX file: check that it was copied whole.",
+    "model identifier": "It is not a TFLite file: check that it was copied whole.",
+    "not a valid Flatbuffer": "It is not a TFLite file: check that it was copied whole.",
+    "Didn't find op for builtin opcode": (
+        "This runtime is older than the file: upgrade it, or see `edge8 targets` for its target."
+    ),
+}
+LONGEST_CAUSE = 600
 
 
 class Edge8Error(Exception):
     """A fault that the user can mend. The message names the object, the cause and the remedy."""
+
+
+@contextmanager
+def blamed_on(what: object, failure: str = "", remedy: str = "") -> Iterator[None]:
+    """Name `what` in our own errors. With a `failure`, make one of whatever else is raised."""
+    try:
+        yield
+    except Edge8Error as fault:
+        if str(fault).startswith(str(what)):
+            raise
+        raise Edge8Error(f"{what}: {fault}") from fault
+    except (PermissionError, MemoryError):
+        raise
+    except Exception as fault:
+        if not failure:
+            raise
+        cause = _root_cause(fault)
+        remedy = remedy or next((text for sign, text in REMEDIES.items() if sign in cause), "")
+        raise Edge8Error(f"{what}: {failure} ({cause}). {remedy}".strip()) from fault
+
+
+def _root_cause(fault: BaseException) -> str:
+    """The innermost message's first paragraph, and the last line of the user's code behind it."""
+    while fault.__cause__:
+        fault = fault.__cause__
+    words = re.sub(r"\x1b\[[\d;]*m", "", str(fault)).strip().partition("\n\n")[0].split()
+    message = " ".join(words)[:LONGEST_CAUSE].rstrip(".") or type(fault).__name__
+    libraries = [sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")]
+    for frame, line in reversed(list(traceback.walk_tb(fault.__traceback__))):
+        file, package = frame.f_code.co_filename, frame.f_globals.get("__name__", "edge8.")
+        if not file.startswith(("<", *libraries)) and not package.startswith("edge8."):
+            return f"{message}, at {Path(file).name} line {line}"
+    return message

@@ -1,20 +1,43 @@
-"""Writes a plan in the format that the path's suffix names."""
+"""Writes a plan's file, and what its target needs beside it."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
+
 from edge8.exporters.boundary import Feed
-from edge8.exporters.onnx_writer.write import write_onnx
-from edge8.exporters.plan import Plan
-from edge8.exporters.tflite_writer.write import write_tflite
+from edge8.exporters.graph.program import Program
+from edge8.exporters.graph.shapes import fix_shapes
+from edge8.exporters.onnx.write import write_onnx
+from edge8.exporters.plan.plan import Plan
+from edge8.exporters.runtimes.micro import MicroSession
+from edge8.exporters.runtimes.open import open_file
+from edge8.exporters.runtimes.vela import VelaResult, compile_for_ethos
+from edge8.exporters.targets.target import Runtime
+from edge8.exporters.tflite.c_array import write_c_array
+from edge8.exporters.tflite.write import write_tflite
 
 
-def write_file(
-    plan: Plan, path: Path, example: Feed, preprocessing: Mapping[str, Any] | None = None
-) -> None:
+def write_file(plan: Plan, path: Path) -> None:
+    """The path's suffix names the format."""
+    (write_tflite if path.suffix.lower() == ".tflite" else write_onnx)(plan, path)
+
+
+def write_float(model: ir.Model, path: Path, example: Feed, **record: Any) -> None:
     """`example` gives a TFLite file its shapes; an ONNX file keeps dynamic axes."""
-    if path.suffix.lower() == ".tflite":
-        write_tflite(plan, path, example, preprocessing)
-    else:
-        write_onnx(plan, path, preprocessing)
+    model = fix_shapes(model, example) if path.suffix.lower() == ".tflite" else model
+    write_file(Plan(Program.of(model), preprocessing=record), path)
+
+
+def deploy(plan: Plan, path: Path) -> VelaResult | None:
+    """Write the file. Gives what an NPU's compiler made of it."""
+    target = plan.target
+    assert target
+    write_file(plan, path)
+    if target.npu:
+        return compile_for_ethos(path, target, plan.board, path.parent / "vela")
+    if isinstance(
+        session := target.runtime == Runtime.MICRO and open_file(path).session, MicroSession
+    ):
+        write_c_array(path, path.parent, session.arena_bytes)
+    return None

@@ -1,37 +1,43 @@
 """Measure written files against the float model, and gather the results into a report."""
 
+import gc
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import count
 from pathlib import Path
 
 from edge8.calibration.data.samples import Samples
-from edge8.exporters.blas import one_blas_thread
+from edge8.calibration.resources import one_thread, return_freed_memory
 from edge8.exporters.boundary import Feed
 from edge8.exporters.errors import Edge8Error
-from edge8.exporters.runtimes.open import Runner, open_file
-from edge8.reports import speed
-from edge8.reports.budget import Budget, shortfalls, unmeasured
+from edge8.exporters.graph.nodes import module_of, name_of
+from edge8.exporters.ops.table import label_of
+from edge8.exporters.plan.formats import DYNAMIC, FLOAT, INT8
+from edge8.exporters.progress import track
+from edge8.exporters.runtimes.open import open_file
+from edge8.exporters.runtimes.runner import Runner
+from edge8.reports.candidate import Candidate, Written, admit, is_onnx, nameless, size_and_parts
 from edge8.reports.context import Context
-from edge8.reports.entry import Entry
-from edge8.reports.fidelity import measure_each
-from edge8.reports.inside import look_inside, record_placement
-from edge8.reports.parts import Part
-from edge8.reports.profiling.latency import Latency, time_files
-from edge8.reports.record import FloatFile, verdict
+from edge8.reports.diagnosis.blocks import computes
+from edge8.reports.diagnosis.diagnose import diagnose, float_plan
+from edge8.reports.metrics import speed
+from edge8.reports.metrics.budget import Budget, shortfalls, unmeasured
+from edge8.reports.metrics.fidelity import Part, measure_each
+from edge8.reports.profiling.timing import Latency, time_files
+from edge8.reports.record import FloatFile, OpTime, WideLayer, verdict
 from edge8.reports.report import Report
-from edge8.reports.subject import Subject, admit, nameless, size_and_parts
 
 TIMING_SECONDS, BRIEF_TIMING_SECONDS = 0.4, 0.1
 NOT_TRACED = "For error by layer and time per op, give --validate, or leave out --effort fast."
 
 
-@one_blas_thread()
+@one_thread()
 def build_report(
     float_file: Path | Runner,
-    entries: Sequence[Entry],
+    files: Sequence[Written],
     samples: Samples,
     budget: Budget | None = None,
     context: Context | None = None,
@@ -45,31 +51,31 @@ def build_report(
     float_size, parts = size_and_parts(float_file)
     reference.run(next(samples.batches(1)))  # a fault of the data is no file's
 
-    opened = [admit(entry, reference, samples) for entry in entries]
-    subjects = [subject for subject in opened if isinstance(subject, Subject)]
+    opened = [admit(file, reference, samples) for file in files]
+    candidates = [candidate for candidate in opened if isinstance(candidate, Candidate)]
     groups = defaultdict(list)
-    for subject in subjects:
-        groups[subject.rows].append(subject)
+    for candidate in candidates:
+        groups[candidate.rows].append(candidate)
     for rows, group in groups.items():
         measure_accuracy(reference, group, samples.select(rows), parts)
-    subjects = [subject for subject in subjects if subject.found.fidelity]
+    candidates = [candidate for candidate in candidates if candidate.found.fidelity]
 
-    timed = [subject for subject in subjects if subject.runner.timeable]
-    shared = set(range(len(samples))).intersection(*(subject.rows for subject in timed))
+    timed = [candidate for candidate in candidates if candidate.runner.timeable]
+    shared = set(range(len(samples))).intersection(*(candidate.rows for candidate in timed))
     feed = next(samples.select([min(shared, default=0)]).batches(1))
     seconds = BRIEF_TIMING_SECONDS if brief else TIMING_SECONDS
     latencies = measure_speed(reference, timed if shared else [], feed, seconds)
-    any_small = any(subject.on_small_device for subject in subjects)
+    any_small = any(candidate.runner.target.integer_boundary for candidate in candidates)
     examined = []
-    for subject in subjects:
-        with subject.optional("Placement"):
-            record_placement(subject)
-        describe(subject, float_file.name)
-        judge(subject, budget, samples, subject.on_small_device or not any_small)
-        if brief and subject.found.ok and not speed.is_slower(subject.found.speed):
-            subject.caveat(NOT_TRACED)
+    for candidate in candidates:
+        with candidate.optional("Placement"):
+            record_placement(candidate)
+        describe(candidate, float_file.name)
+        judge(candidate, budget, samples, candidate.runner.target.integer_boundary or not any_small)
+        if brief and candidate.found.ok and not speed.is_slower(candidate.found.speed):
+            candidate.caveat(NOT_TRACED)
         else:
-            examined.append(subject)
+            examined.append(candidate)
     float_ops = look_inside(reference, examined, latencies, samples, feed)
 
     return Report(
@@ -81,17 +87,17 @@ def build_report(
             float_ops,
         ),
         tuple(
-            replace(item.found if isinstance(item, Subject) else item, name=name)
-            for item, name in zip(opened, distinct_names(entries), strict=True)
+            replace(item.found if isinstance(item, Candidate) else item, name=name)
+            for item, name in zip(opened, distinct_names(files), strict=True)
         ),
         len(samples),
         budget.limits,
     )
 
 
-def distinct_names(entries: Sequence[Entry]) -> Iterator[str]:
+def distinct_names(files: Sequence[Written]) -> Iterator[str]:
     """File names, with as few folders as tell them apart."""
-    paths = [entry.path.absolute().parts for entry in entries]
+    paths = [file.path.absolute().parts for file in files]
     for path in paths:
         others = [other for other in paths if other != path]
         depth = next(n for n in count(1) if all(other[-n:] != path[-n:] for other in others))
@@ -99,54 +105,56 @@ def distinct_names(entries: Sequence[Entry]) -> Iterator[str]:
 
 
 def measure_accuracy(
-    reference: Runner, group: Sequence[Subject], samples: Samples, parts: Sequence[Part]
+    reference: Runner, group: Sequence[Candidate], samples: Samples, parts: Sequence[Part]
 ) -> None:
     try:
-        results = measure_each(reference, [subject.runner for subject in group], samples, parts)
+        results = measure_each(reference, [candidate.runner for candidate in group], samples, parts)
     except Edge8Error as fault:
         if len(group) == 1:
-            message = nameless(nameless(fault, reference.path), group[0].entry.path)
+            message = nameless(nameless(fault, reference.path), group[0].file.path)
             return group[0].record(failure=message)
-        for subject in group:  # find the file at fault, and keep the others
-            measure_accuracy(reference, [subject], samples, parts)
+        for candidate in group:  # find the file at fault, and keep the others
+            measure_accuracy(reference, [candidate], samples, parts)
         return None
-    for subject, fidelity in zip(group, results, strict=True):
-        subject.record(fidelity=fidelity)
+    for candidate, fidelity in zip(group, results, strict=True):
+        candidate.record(fidelity=fidelity)
     return None
 
 
 def measure_speed(
-    reference: Runner, timed: Sequence[Subject], feed: Feed, seconds: float
+    reference: Runner, timed: Sequence[Candidate], feed: Feed, seconds: float
 ) -> dict[Runner, Latency]:
-    runners = [reference, *(subject.runner for subject in timed)]
+    runners = [reference, *(candidate.runner for candidate in timed)]
     latencies = dict(zip(runners, time_files(runners, feed, seconds), strict=True)) if timed else {}
-    for subject in timed:
-        own, baseline = latencies[subject.runner], latencies[reference]
-        subject.record(speed=speed.speed_of(own, baseline, "this machine"))
+    for candidate in timed:
+        own, baseline = latencies[candidate.runner], latencies[reference]
+        candidate.record(speed=speed.speed_of(own, baseline, "this machine"))
     return latencies
 
 
-def describe(subject: Subject, float_name: str) -> None:
+def describe(candidate: Candidate, float_name: str) -> None:
     """Add what the file's maker knows, and say how far the figures hold."""
-    entry, target = subject.entry, subject.found.target or ""
-    subject.record(notes=tuple(entry.insight.notes) if entry.insight else ())
-    if vela := entry.vela:
-        subject.record(npu=speed.npu_of(vela), ram=vela.ram_bytes, flash=vela.flash_bytes)
-    elif arena := entry.arena or getattr(subject.runner, "arena_bytes", None):
-        subject.record(ram=arena, flash=subject.found.size)
-        subject.caveat("The arena was sized on this 64-bit machine: a microcontroller's differs.")
-    if target.startswith("ethos-u"):
-        subject.caveat(
+    file, vela, plan = candidate.file, candidate.file.vela, candidate.file.plan
+    forms = Counter(c.form.name for c in plan.choices.values() if c.form) if plan else Counter()
+    counted = (f"Nodes in the form {name!r}: {number}." for name, number in forms.items())
+    candidate.record(notes=(*counted, *(plan.notes if plan else ()), *file.notes))
+    ram, flash = speed.memory_of(vela or candidate.runner)
+    if ram is not None:
+        candidate.record(npu=vela and speed.npu_of(vela), ram=ram, flash=flash)
+    if ram and not vela:
+        candidate.caveat("The arena was sized on this 64-bit machine: a microcontroller's differs.")
+    if candidate.runner.target.npu:
+        candidate.caveat(
             "No host runtime executes Vela's output, so accuracy is that of the uncompiled file "
             "on LiteRT."
         )
-    if entry.device:
-        names = [entry.path.name, *([vela.compiled.name] if vela else [])]
-        device = speed.on_device(entry.device, names, float_name)
-        subject.record(device=device.speed, slower=device.slower)
-        subject.caveat(" ".join([f"Device latency is from {device.speed.where}.", *device.notes]))
-    elif not subject.runner.timeable:
-        subject.caveat("No latency is given: time on this machine says nothing of the device's.")
+    if file.device:
+        names = [file.path.name, *([vela.compiled.name] if vela else [])]
+        device = speed.on_device(file.device, names, float_name)
+        candidate.record(device=device.speed, slower=device.slower)
+        candidate.caveat(" ".join([f"Device latency is from {device.speed.where}.", *device.notes]))
+    elif not candidate.runner.timeable:
+        candidate.caveat("No latency is given: time on this machine says nothing of the device's.")
 
 
 def score(budget: Budget, runner: Runner, samples: Samples) -> float | None:
@@ -154,17 +162,64 @@ def score(budget: Budget, runner: Runner, samples: Samples) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def judge(subject: Subject, budget: Budget, samples: Samples, limit_memory: bool) -> None:
+def judge(candidate: Candidate, budget: Budget, samples: Samples, limit_memory: bool) -> None:
     """Memory limits are meant for the device targets if there are any, else for every file."""
-    found = subject.found
+    found = candidate.found
     assert found.fidelity
     if samples.labels is not None and found.fidelity.top1 is None:
-        subject.caveat("There is no top-1: it needs one class index for each decision as labels.")
-    metric = score(budget, subject.runner, samples.select(subject.rows))
+        candidate.caveat("There is no top-1: it needs one class index for each decision as labels.")
+    metric = score(budget, candidate.runner, samples.select(candidate.rows))
     flash = (found.flash or found.size) if limit_memory else None
     missed = shortfalls(budget, found.fidelity, metric=metric, ram=found.ram, flash=flash)
     if budget.max_ram is not None and limit_memory and found.ram is None:
-        missed.append(unmeasured("max_ram", "it needs a file for tflite-micro, or Vela's result"))
-    subject.record(
+        missed.append(unmeasured("max_ram", "only a microcontroller's or an Ethos-U's is known"))
+    candidate.record(
         metric=metric, shortfalls=tuple(missed), verdict=verdict(tuple(missed), budget.limits)
     )
+
+
+def record_placement(candidate: Candidate) -> None:
+    placed = candidate.placed = candidate.runner.placement()
+    if plan := candidate.file.plan:
+        nodes = filter(computes, plan.model.graph)
+        wide = [
+            WideLayer(module_of(n) or name_of(n), label_of(n), plan.choice(n).kernel.name)
+            for n in nodes
+        ]
+    else:
+        kernels = {"float": FLOAT.name, "dynamic": DYNAMIC.name}
+        wide = [WideLayer(op.name, op.op, kernels.get(op.kernel, INT8.name)) for op in placed]
+    not_int8 = tuple(layer for layer in wide if not layer.kernel.startswith(INT8.name))
+    candidate.record(placement=speed.placement_of(placed), not_int8=not_int8)
+
+
+def look_inside(
+    reference: Runner,
+    candidates: Sequence[Candidate],
+    latencies: Mapping[Runner, Latency],
+    samples: Samples,
+    feed: Feed,
+) -> tuple[OpTime, ...]:
+    """Record error by layer and time per op. Gives the float model's ops."""
+    gc.collect()  # a dropped graph is a cycle, and holds its weights until then
+    timed = [candidate for candidate in candidates if candidate.runner in latencies]
+    runners = [reference, *(candidate.runner for candidate in timed)] if timed else []
+    unplanned = cache(lambda: float_plan(reference.path))
+    with speed.ops_timed_meanwhile(runners, feed) as op_times:
+        for one in track(candidates, "Tracing error", len(candidates)) if candidates else ():
+            return_freed_memory()
+            if not (one.found.fidelity and (one.file.plan or is_onnx(reference.path))):
+                one.caveat("Error along the network needs the float model as an ONNX file.")
+                continue
+            with one.optional("Error along the network"):
+                plan, sqnr = one.file.plan or unplanned(), one.found.fidelity.worst_sqnr
+                one.record(diagnosis=diagnose(plan, one.runner, samples.select(one.rows), sqnr))
+    float_ops: tuple[OpTime, ...] = ()
+    for one in timed:
+        with one.optional("Time per op"):
+            float_ops = speed.by_type(op_times[reference].result(), (), latencies[reference])
+            times = op_times[one.runner].result()
+            one.record(ops=speed.by_type(times, one.placed, latencies[one.runner]))
+        found = one.found
+        one.record(slower=found.slower or speed.why_slower(found.speed, found.ops, float_ops))
+    return float_ops

@@ -9,13 +9,14 @@ from typing import Any
 from edge8.reports.profiling.machine import processor_name
 
 PACKAGES = (
-    "edge8", "numpy", "onnx", "onnxruntime", "ai-edge-litert", "torch",
-    "ethos-u-vela", "tflite-micro", "onnxruntime-qnn",
-)  # fmt: skip
+    "edge8 numpy onnx onnxruntime ai-edge-litert torch ethos-u-vela tflite-micro onnxruntime-qnn"
+)
 
 
 def installed_versions() -> dict[str, str]:
-    found = {name: d.version for name in PACKAGES for d in metadata.distributions(name=name)}
+    found = {
+        name: d.version for name in PACKAGES.split() for d in metadata.distributions(name=name)
+    }
     return {"python": platform.python_version(), **found}
 
 

@@ -1,22 +1,20 @@
-"""What a report holds about each file, and how report.json is read back into it.
+"""What a report holds about each file.
 
 A later release may add fields, with defaults, but never renames or removes one.
 """
 
-import functools
-import types
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, is_dataclass
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from dataclasses import dataclass, field
+from typing import Literal
 
-from edge8.reports.budget import COLLAPSE, Shortfall
-from edge8.reports.diagnosis import Diagnosis
-from edge8.reports.fidelity import Fidelity
-from edge8.reports.intervals import Estimate
+from edge8.exporters.runtimes.vela import CpuOp, LayerCycles
+from edge8.reports.context import Context
+from edge8.reports.diagnosis.record import Diagnosis
+from edge8.reports.metrics.budget import COLLAPSE, Shortfall
+from edge8.reports.metrics.fidelity import Fidelity
+from edge8.reports.metrics.intervals import Estimate
 
 Verdict = Literal["ok", "budget met", "budget missed", "collapsed", "failed"]
-
-annotations = functools.cache(get_type_hints)
 
 
 @dataclass(frozen=True)
@@ -59,28 +57,14 @@ class Placement:
 
 
 @dataclass(frozen=True)
-class NpuLayer:
-    name: str
-    op: str
-    cycles: int
-
-
-@dataclass(frozen=True)
-class Fallback:
-    name: str
-    op: str
-    reason: str
-
-
-@dataclass(frozen=True)
-class Npu:
+class NpuReport:
     """Vela's result. Cycles are a compiler's estimate, in which a fallback counts as free."""
 
     configuration: str
     estimated_cycles: int
     sram: int
-    layers: tuple[NpuLayer, ...]
-    fallbacks: tuple[Fallback, ...]
+    layers: tuple[LayerCycles, ...]
+    fallbacks: tuple[CpuOp, ...]
 
 
 @dataclass(frozen=True)
@@ -114,7 +98,7 @@ class FileReport:
     ops: tuple[OpTime, ...] = ()
     placement: Placement | None = None
     not_int8: tuple[WideLayer, ...] = ()
-    npu: Npu | None = None
+    npu: NpuReport | None = None
     ram: int | None = None
     flash: int | None = None
     diagnosis: Diagnosis | None = None
@@ -132,16 +116,21 @@ def verdict(shortfalls: tuple[Shortfall, ...], limits: Mapping[str, float]) -> V
     return "budget missed" if shortfalls else "budget met" if limits else "ok"
 
 
-def revive(kind: Any, data: Any) -> Any:
-    """The inverse of `dataclasses.asdict` and JSON, led by the annotations."""
-    if data is None:
-        return None
-    if get_origin(kind) is types.UnionType:
-        return revive(get_args(kind)[0], data)
-    if get_origin(kind) is tuple:
-        return tuple(revive(get_args(kind)[0], item) for item in data)
-    if isinstance(kind, type) and is_dataclass(kind):
-        hints = annotations(kind)
-        present = (field.name for field in fields(kind) if field.name in data)
-        return kind(**{name: revive(hints[name], data[name]) for name in present})
-    return data
+@dataclass(frozen=True, repr=False)
+class Results:
+    """`budget` holds the limits that were set, by their names in `Budget`."""
+
+    context: Context
+    reference: FloatFile
+    files: tuple[FileReport, ...]
+    samples: int
+    budget: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def ok(self) -> bool:
+        """No file failed, collapsed or missed the budget."""
+        return all(file.ok for file in self.files)
+
+    @property
+    def exit_status(self) -> int:
+        return 1 if any(file.failure for file in self.files) else 0 if self.ok else 3

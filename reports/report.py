@@ -1,49 +1,29 @@
 """The report, and its four forms: terminal, Markdown, HTML and JSON."""
 
-import html
 import json
 import os
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import msgspec
+
 from edge8.exporters.errors import Edge8Error
-from edge8.reports import page, text
-from edge8.reports.context import Context
-from edge8.reports.record import FileReport, FloatFile, revive
+from edge8.reports.record import Results
+from edge8.reports.render import page, text
 
 FORMAT, VERSION = "edge8 report", 1
 FILE_NAMES = ("report.json", "report.html", "report.md")
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
-    """`budget` holds the limits that were set, by their names in `Budget`."""
-
-    context: Context
-    reference: FloatFile
-    files: tuple[FileReport, ...]
-    samples: int
-    budget: Mapping[str, float] = field(default_factory=dict)
-
-    @property
-    def ok(self) -> bool:
-        """No file failed, collapsed or missed the budget."""
-        return all(file.ok for file in self.files)
-
-    @property
-    def exit_status(self) -> int:
-        return 1 if any(file.failure for file in self.files) else 0 if self.ok else 3
-
+class Report(Results):
     def __str__(self) -> str:
         return text.terminal(self)
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        # A frame keeps the page's styles and the notebook's apart.
-        style = "width:100%;height:820px;border:0"
-        return f'<iframe sandbox style="{style}" srcdoc="{html.escape(self.to_html())}"></iframe>'
+        return page.framed(self.to_html())
 
     def to_html(self) -> str:
         return page.render(self)
@@ -77,7 +57,7 @@ class Report:
                 raise ValueError(f"its format is {record['format']!r}")
             if record["version"] > VERSION:
                 raise Edge8Error(f"{path} was written by a later edge8. Upgrade to read it.")
-            report: Report = revive(Report, record)
+            report = msgspec.convert(record, Report, strict=False)
         except (OSError, ValueError, KeyError, TypeError) as fault:
             message = f"{path} cannot be read as a report: {fault}. Give a report.json of edge8's."
             raise Edge8Error(message) from fault

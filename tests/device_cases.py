@@ -2,16 +2,10 @@
 
 import numpy as np
 import torch
+from small_networks import pipeline_of, plan_at
 from torch import nn
 
-from edge8.calibration.calibrate import EFFORTS, calibrate
-from edge8.calibration.data.read import read_samples
-from edge8.calibration.planner import make_plan
-from edge8.calibration.precision import find_frontier
-from edge8.exporters.graph.canonical import canonicalize
-from edge8.exporters.graph.nodes import is_live
 from edge8.exporters.runtimes.open import open_file
-from edge8.exporters.sources.load import open_source
 from edge8.exporters.targets.catalogue import find_target
 from edge8.exporters.write import write_file
 
@@ -21,20 +15,11 @@ class Case:
 
     def __init__(self, module, **data):
         self.module, self.data = module.eval(), data
-        source = open_source(self.module)
-        samples = read_samples(data, source.expects)
-        self.example = {name: x[:1] for name, x in data.items()}
-        model = canonicalize(source.capture([self.example]).model)
-        self.statistics = calibrate(model, samples, EFFORTS["default"])
+        self.pipeline = pipeline_of(self.module, data)
 
     def write(self, name, folder, position=-1):
-        """The file of a plan on the frontier: 0 is the fastest, and -1 the most accurate."""
-        target, graph = find_target(name), self.statistics.model.graph
-        ports = filter(is_live, (*graph.inputs, *graph.outputs) if target.integer_boundary else ())
-        frontier = find_frontier(self.statistics, target, (), False, target.integer_boundary)
-        boundary = dict.fromkeys(value.name for value in ports)
-        self.plan = make_plan(self.statistics, target, frontier[position], boundary, {})
-        write_file(self.plan, path := folder / f"{name}{target.suffix}", self.example)
+        self.plan = plan_at(self.pipeline, target := find_target(name), position)
+        write_file(self.plan, path := folder / f"{name}{target.suffix}")
         return path
 
     def expected(self, feed):

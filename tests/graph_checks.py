@@ -13,11 +13,10 @@ import torch
 import edge8
 from edge8.exporters.graph.canonical import canonicalize
 from edge8.exporters.graph.evaluate import Evaluator
-from edge8.exporters.plan import Plan
 from edge8.exporters.runtimes.open import open_file
-from edge8.exporters.runtimes.tflite_file import TfliteFile
 from edge8.exporters.sources.load import open_source
-from edge8.exporters.write import write_file
+from edge8.exporters.tflite.reader import TfliteFile
+from edge8.exporters.write import write_float
 
 TARGETS = ("onnxruntime", "litert")
 
@@ -68,7 +67,7 @@ def check_float(source, feed, folder, suffixes=(".onnx", ".tflite"), least=80):
     graph, expected = canonicalize(captured.model), captured.run(feed)
     results = {"canonical": [y.detach().numpy() for y in Evaluator(graph)(feed)]}
     for suffix in suffixes:
-        write_file(Plan(graph), path := folder / f"float{suffix}", feed)
+        write_float(graph, path := folder / f"float{suffix}", feed)
         results[suffix] = open_file(path).run(feed)
     for label, found in results.items():
         for spec, wanted, y in zip(captured.outputs, expected, found, strict=True):

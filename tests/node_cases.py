@@ -14,16 +14,15 @@ from onnx.backend.test.case import node as node_tests
 
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.graph.canonical import canonicalize
-from edge8.exporters.plan import Plan
+from edge8.exporters.ops.table import OPS
+from edge8.exporters.ops.versions import OWN_OPS
 from edge8.exporters.runtimes.open import open_file
 from edge8.exporters.sources.load import open_source
-from edge8.exporters.tflite_writer.write import LOWERINGS
-from edge8.exporters.write import write_file
+from edge8.exporters.write import write_float
 
 # These reach the writer as other ops.
 REWRITTEN = ("BatchNormalization", "Dropout", "Einsum", "RMSNormalization", "RotaryEmbedding")
-OWN = ("Activation", "Linear", "RMSNorm")
-CLAIMED = sorted({*LOWERINGS, *REWRITTEN} - {*OWN})
+CLAIMED = sorted({*(name for name, op in OPS.items() if op.tflite), *REWRITTEN} - {*OWN_OPS})
 
 # The positions of the operands that are data. The others are parameters, and become constants.
 EVERY = range(99)
@@ -80,7 +79,7 @@ def run_case(case, folder):
     try:
         captured = open_source(folder / "case.onnx").capture([])
         feed = {spec.name: np.array(feed[spec.name], spec.dtype) for spec in captured.inputs}
-        write_file(Plan(canonicalize(captured.model)), folder / "case.tflite", feed)
+        write_float(canonicalize(captured.model), folder / "case.tflite", feed)
     except Edge8Error as refusal:
         return str(refusal)
     if case.name in AS_ONNX_RUNTIME:

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from node_cases import CLAIMED, outcomes
 
-from edge8.exporters.graph.elementwise import ELEMENTWISE
+from edge8.exporters.ops.entry import Trait
+from edge8.exporters.ops.table import OPS, UNKNOWN
 from edge8.exporters.targets.catalogue import TARGETS
 
 PAGE = Path(__file__).parents[1] / "docs" / "ops.md"
@@ -24,7 +25,7 @@ BECOMES = {"BatchNormalization": "Mul", "Dropout": "Identity", "RMSNormalization
 def precision(op, target):
     op = BECOMES.get(op, op)
     if op in LAYERS:
-        kernels = {kernel.value for kernel in target.layers.get(LAYERS[op], ())}
+        kernels = {kernel.name for kernel in target.layers.get(LAYERS[op], ())}
         found = [name for name in ("int8", "dynamic int8") if name in kernels]
         found += ["int8 weights"] * ("float, int8 weights" in kernels)
         if found:
@@ -33,7 +34,7 @@ def precision(op, target):
         return "int8"
     if target.wide_bits and op in target.wide:
         return "int16"
-    if op in ELEMENTWISE:
+    if Trait.ELEMENTWISE in OPS.get(op, UNKNOWN).traits:
         return "activation"
     return "no" if target.wide_bits else "float"
 

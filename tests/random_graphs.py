@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+SEEDS = range(40)
 SHAPES = [(1, 8, 8, 8), (1, 8, 8, 8), (1, 4, 9, 6), (1, 3, 12, 12), (1, 8, 8), (1, 6, 16)]
 ACTIVATIONS = [F.relu, F.relu6, F.silu, F.gelu, F.hardswish, F.leaky_relu, F.elu, F.mish, F.tanh]
 

@@ -4,9 +4,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from edge8.calibration.calibrate import EFFORTS, calibrate
+from edge8.calibration.data.batches import example_batch
 from edge8.calibration.data.read import read_samples
+from edge8.calibration.pipeline import EFFORTS, Pipeline, Request, calibrate
 from edge8.exporters.graph.canonical import canonicalize
+from edge8.exporters.plan.rewrites.finish import finish
 from edge8.exporters.sources.load import open_source
 
 
@@ -76,3 +78,13 @@ def canonical(module, data):
 
 def statistics_of(module, data):
     return calibrate(*canonical(module, data), EFFORTS["default"])
+
+
+def pipeline_of(module, data, **request):
+    model, samples = canonical(module, data)
+    return Pipeline(model, samples, example_batch(model, samples, {}), Request(**request))
+
+
+def plan_at(pipeline, target, position):
+    """The plan at a place on the frontier: 0 is the fastest, and -1 the most accurate."""
+    return finish(pipeline.draft(target, pipeline.frontier(target)[position]), pipeline.example)

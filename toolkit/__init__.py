@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 _HOMES = {
-    "Budget": "reports.budget",
+    "Budget": "reports.metrics.budget",
     "DataOptions": "calibration.data.options",
     "Edge8Error": "exporters.errors",
     "Hardware": "deployment",
@@ -22,6 +22,7 @@ _HOMES = {
     "profile": "profiling",
     "quantize": "quantization",
     "study_activations": "study",
+    "write": "rebuilding",
 }
 
 if TYPE_CHECKING:
@@ -33,7 +34,8 @@ if TYPE_CHECKING:
     from edge8.inspection import inspect as inspect
     from edge8.profiling import profile as profile
     from edge8.quantization import quantize as quantize
-    from edge8.reports.budget import Budget as Budget
+    from edge8.rebuilding import write as write
+    from edge8.reports.metrics.budget import Budget as Budget
     from edge8.reports.report import Report as Report
     from edge8.result import Result as Result
     from edge8.study import study_activations as study_activations

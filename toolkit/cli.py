@@ -17,6 +17,7 @@ from edge8.commands.inspect import inspect
 from edge8.commands.profile import profile
 from edge8.commands.quantize import quantize
 from edge8.commands.targets import targets
+from edge8.commands.write import write
 from edge8.exporters import progress
 from edge8.exporters.errors import Edge8Error
 
@@ -28,7 +29,7 @@ app = typer.Typer(
     help="Quantise networks to int8 ONNX and TFLite files, and measure them.\n\n"
     "Add --debug to any command to see a fault's traceback.",
 )
-for command in (quantize, export, compare, inspect, profile, activations, targets, demo):
+for command in (quantize, write, export, compare, inspect, profile, activations, targets, demo):
     app.command()(command)
 
 

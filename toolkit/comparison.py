@@ -10,10 +10,10 @@ from edge8.exporters.errors import Edge8Error
 from edge8.exporters.runtimes.open import check_model_file, open_file
 from edge8.exporters.sources.source import digest_files
 from edge8.output import PathLike, check_writable, staged
-from edge8.reports.budget import Budget
 from edge8.reports.build import build_report
+from edge8.reports.candidate import Written
 from edge8.reports.context import Context
-from edge8.reports.entry import Entry
+from edge8.reports.metrics.budget import Budget
 from edge8.reports.report import FILE_NAMES, Report
 
 
@@ -50,7 +50,7 @@ def compare(
         {"model": digest_files([original]), "validation data": samples.digest()},
         samples.preprocessing,
     )
-    report = build_report(reference, [*map(Entry, paths)], samples, budget, context)
+    report = build_report(reference, [*map(Written, paths)], samples, budget, context)
     if out is not None:
         with staged(out, inputs) as stage:
             report.save(stage)

@@ -5,16 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from edge8.calibration.calibrate import example_batch
+from edge8.calibration.data.batches import example_batch
 from edge8.calibration.data.read import DataOptions, read_samples
 from edge8.calibration.data.shapes import example_feed
 from edge8.exporters.boundary import Array
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.graph.canonical import canonicalize
-from edge8.exporters.plan import Plan
 from edge8.exporters.runtimes.open import open_file
 from edge8.exporters.sources.load import open_source
-from edge8.exporters.write import write_file
+from edge8.exporters.write import write_float
 from edge8.output import PathLike, check_writable, staged
 
 # Float32 arithmetic in another order gives about 120 dB; a real fault gives far less than this.
@@ -45,9 +44,7 @@ def export(
     graph = canonicalize(captured.model)
     example = example_batch(graph, samples, options.shapes) if samples else examples[0]
     with staged(path.parent, inputs) as stage:
-        write_file(
-            Plan(graph), stage / path.name, example, samples.preprocessing if samples else {}
-        )
+        write_float(graph, stage / path.name, example, **(samples.preprocessing if samples else {}))
         pairs = zip(captured.run(example), open_file(stage / path.name).run(example), strict=True)
         sqnrs = {
             spec.name: _sqnr(*pair) for spec, pair in zip(captured.outputs, pairs, strict=True)

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 
+from edge8.exporters.runtimes.session import Settings
 from edge8.output import PathLike, check_writable, staged
 from edge8.reports.profiling.devices import find_device, profile_files
-from edge8.reports.profiling.job import Settings
 from edge8.reports.profiling.results import Profile
 
 FILE_NAME = "profile.json"

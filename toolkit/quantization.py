@@ -1,7 +1,7 @@
 """`edge8.quantize`: from a model and samples to int8 files and their report."""
 
 from collections.abc import Collection, Mapping, Sequence
-from functools import partial
+from itertools import starmap
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
@@ -9,25 +9,23 @@ from typing import Any, Literal
 import onnx_ir as ir
 import torch
 
-from edge8.calibration.calibrate import EFFORTS, calibrate, example_batch
+from edge8.calibration.data.batches import example_batch
 from edge8.calibration.data.read import DataOptions, Samples, read_samples
-from edge8.calibration.patterns import matching_nodes
-from edge8.calibration.refine import refine
+from edge8.calibration.pipeline import EFFORTS, Pipeline, Request
 from edge8.deployment import Hardware
 from edge8.exporters.boundary import Feed, Pixels
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.graph.canonical import canonicalize
-from edge8.exporters.graph.nodes import readers_of_sizes
 from edge8.exporters.sources.load import open_source
 from edge8.exporters.targets.catalogue import DEFAULT_TARGETS, find_target
-from edge8.exporters.targets.target import Target
-from edge8.exporters.tflite_writer.write import check_ops
+from edge8.exporters.targets.target import Board, Target
+from edge8.exporters.tflite.write import check_ops
 from edge8.job import Job
 from edge8.output import PathLike, check_writable
-from edge8.reports.budget import Budget
 from edge8.reports.build import build_report
+from edge8.reports.candidate import Written
 from edge8.reports.context import Context
-from edge8.reports.entry import Entry
+from edge8.reports.metrics.budget import Budget
 from edge8.reports.report import FILE_NAMES
 from edge8.result import Result
 from edge8.split import Split
@@ -79,29 +77,25 @@ def quantize(
         captured = source.capture(samples.examples())
         split = Split.of(samples, captured, budget, validate, labels, options)
         graph = canonicalize(captured.model)
-        keep_wide = matching_nodes(graph.graph, _listed(keep_float)) | readers_of_sizes(graph.graph)
         example = example_batch(graph, samples, options.shapes)
-        pixels = _pixels(samples, example) if io == "uint8" else None
-        refused = _refusals(graph, example, paths)
-        tune = partial(refine, samples=split.calibration, seed=seed, device=device)
-        float_file = captured.float_file(folder)
-        job = Job(
-            statistics=calibrate(graph, split.calibration, EFFORTS[effort], seed, device),
-            example=example,
-            calibration=split.calibration,
-            trial=split.trial,
-            float_file=float_file,
-            scratch=folder,
-            budget=budget,
-            hardware=hardware,
-            keep_wide=keep_wide,
+        request = Request(
+            EFFORTS[effort],
+            _listed(keep_float),
             only_int8=precision == "int8",
             integer_io=io != "float",
-            pixels=pixels,
-            refine=tune if EFFORTS[effort].refines else None,
+            preprocessing=_with_pixels(samples, example)
+            if io == "uint8"
+            else samples.preprocessing,
+            board=Board(hardware.macs, hardware.memory_mode, budget.max_ram),
+            seed=seed,
+            device=device,
         )
-        plans, entries = _run(job, paths, refused)
-        del job, graph, captured  # the report needs their memory
+        refused, float_file = _refusals(graph, example, paths), captured.float_file(folder)
+        pipeline = Pipeline(graph, split.calibration, example, request)
+        written = _run(
+            Job(pipeline, split.trial, float_file, folder, budget, hardware), paths, refused
+        )
+        del pipeline, graph, captured  # the report needs their memory
 
     validation = split.validation()
     names = [target.name for target in chosen]
@@ -118,7 +112,8 @@ def quantize(
     )
     # Only tracing shows whether separate validation data has left the calibrated ranges.
     brief = EFFORTS[effort].quick and validate is None
-    report = build_report(float_file, entries, validation, budget, context, brief)
+    report = build_report(float_file, written, validation, budget, context, brief)
+    plans = {name: file.plan for name, file in zip(names, written, strict=True) if file.plan}
     files = {target.name: path for target, path in paths.items() if target.name in plans}
     result = Result(
         report, files, plans, scratch, (*source.files, *samples.files, *validation.files)
@@ -141,37 +136,34 @@ def _refusals(graph: ir.Model, example: Feed, targets: Collection[Target]) -> di
     return {}
 
 
-def _run(
-    job: Job, paths: Mapping[Target, Path], refused: Mapping[Target, str]
-) -> tuple[dict[str, str], list[Entry]]:
+def _run(job: Job, paths: Mapping[Target, Path], refused: Mapping[Target, str]) -> list[Written]:
     """Memory limits are meant for the small devices if there are any, else for every file."""
-    plans, entries = {}, []
     any_small = any(target.integer_boundary for target in paths)
-    for target, path in paths.items():
-        entry = Entry(path, target.name, failure=refused.get(target))
+
+    def run(target: Target, path: Path) -> Written:
+        if target in refused:
+            return Written(path, target, failure=refused[target])
         try:
-            if target not in refused:
-                limited = target.integer_boundary or not any_small
-                plans[target.name], entry = job.run(target, path, limited)
+            return job.run(target, path, target.integer_boundary or not any_small)
         except Exception as fault:  # even a bug in one writer must not cost the other files
             if len(paths) == 1 or isinstance(fault, OSError):
                 raise
             message = str(fault) if isinstance(fault, Edge8Error) else repr(fault)
-            entry = Entry(path, target.name, failure=message)
-        entries.append(entry)
-    return plans, entries
+            return Written(path, target, failure=message)
+
+    return [*starmap(run, paths.items())]
 
 
-def _pixels(samples: Samples, example: Feed) -> Pixels | None:
-    """None if the model takes whole numbers itself, which leaves nothing to fold in."""
-    if "mean" not in samples.preprocessing:
+def _with_pixels(samples: Samples, example: Feed) -> dict[str, Any]:
+    """The record of preprocessing. A model that takes whole numbers leaves nothing to fold in."""
+    record = samples.preprocessing
+    if "mean" not in record:
         raise Edge8Error(
             "--io uint8 takes a camera's pixels, so edge8 must know how they become the model's "
             "input. Give --preprocess, or --mean and --std. If the data is not images, use "
             "--io int8."
         )
-    pixels = Pixels.of(samples.preprocessing)
-    return pixels if example[pixels.input].dtype.kind == "f" else None
+    return record | {Pixels.MARK: True} if example[record["input"]].dtype.kind == "f" else record
 
 
 def _listed(names: str | Sequence[str]) -> list[str]:

@@ -3,31 +3,38 @@
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from edge8.exporters.plan.plan import Plan
+from edge8.exporters.plan.saving import SUFFIX, SavedPlan
 from edge8.output import PathLike, staged
 from edge8.reports.report import Report
 
 
 @dataclass(frozen=True, repr=False)
 class Result:
-    """`files` and `plans` (JSON) are by target. The files are temporary until they are saved."""
+    """`files` are by target, and temporary until they are saved."""
 
     report: Report
     files: Mapping[str, Path]
-    plans: Mapping[str, str]
+    _plans: Mapping[str, Plan]
     _scratch: TemporaryDirectory[str] = field(compare=False)
     _inputs: tuple[Path, ...] = ()
 
+    @cached_property
+    def plans(self) -> dict[str, str]:
+        """Each target's plan, as JSON."""
+        return {target: SavedPlan(plan).text for target, plan in self._plans.items()}
+
     def save(self, folder: PathLike, plans: bool = False) -> dict[str, Path]:
-        """Write the files and the report, and with `plans` each plan as JSON beside its file."""
+        """Write the files and the report, and with `plans` each plan beside its file."""
         with staged(folder, self._inputs) as stage:
             for written in {path.parent for path in self.files.values()}:
                 shutil.copytree(written, stage, dirs_exist_ok=True)
-            for target, plan in self.plans.items() if plans else ():
-                name = self.files[target].with_suffix(".plan.json").name
-                (stage / name).write_text(plan, "utf-8")
+            for target, plan in self._plans.items() if plans else ():
+                SavedPlan(plan).save(stage / self.files[target].with_suffix(SUFFIX).name)
             self.report.save(stage)
         return {target: Path(folder, path.name) for target, path in self.files.items()}
 

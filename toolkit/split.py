@@ -8,7 +8,7 @@ from typing import Any, Self
 from edge8.calibration.data.read import DataOptions, Samples, read_samples
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.sources.source import Captured
-from edge8.reports.budget import Budget
+from edge8.reports.metrics.budget import Budget
 
 HELD_BACK_SHARE, MOST_HELD_BACK = 0.2, 1000
 

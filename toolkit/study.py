@@ -7,7 +7,6 @@ from tempfile import TemporaryDirectory
 import torch
 
 from edge8.exporters.errors import Edge8Error
-from edge8.exporters.runtimes.extras import require_for
 from edge8.exporters.targets.catalogue import DEFAULT_TARGETS, find_target
 from edge8.models.names import activation_names
 from edge8.output import PathLike, check_writable, staged
@@ -32,7 +31,7 @@ def study_activations(
     )
     chosen = [find_target(name) for name in wanted or DEFAULT_TARGETS]
     for target in chosen:
-        require_for(target.name)
+        target.require()
     if unknown := [name for name in names if name not in activation_names()]:
         known = ", ".join(activation_names())
         raise Edge8Error(f"{unknown[0]!r} is not an activation. Choose from: {known}.")

@@ -1,8 +1,7 @@
 """Read whatever the user calls DATA, and check it before any long work."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,7 +23,7 @@ from edge8.calibration.data.stored import open_arrays
 from edge8.calibration.data.tables import read_table
 from edge8.calibration.data.text import read_text
 from edge8.exporters.boundary import Feed
-from edge8.exporters.errors import Edge8Error
+from edge8.exporters.errors import Edge8Error, blamed_on
 from edge8.exporters.progress import track
 
 __all__ = ["DataOptions", "Samples", "read_samples"]
@@ -59,7 +58,7 @@ def read_samples(
     labels_file = Path(labels) if isinstance(labels, str | os.PathLike) else None
     where, listing = str(path or "the data"), _listing(path, labels_file)
     images = listing is not None and listing.holds_images
-    with _blamed_on(where):
+    with blamed_on(where):
         if listing:
             samples, specs = (read_images if images else read_array_folder)(
                 listing, inputs, options
@@ -88,16 +87,6 @@ def read_samples(
     for _ in track(checked, "Checking data", len(checked)):
         pass
     return samples
-
-
-@contextmanager
-def _blamed_on(where: str) -> Iterator[None]:
-    try:
-        yield
-    except Edge8Error as fault:
-        if str(fault).startswith(where):
-            raise
-        raise Edge8Error(f"{where}: {fault}") from fault
 
 
 def _listing(path: Path | None, labels_file: Path | None) -> Listing | None:

@@ -11,20 +11,18 @@ import tempfile
 import threading
 import weakref
 import zipfile
-import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from tokenize import TokenError
 from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
 
 from edge8.exporters.boundary import Array
-from edge8.exporters.errors import Edge8Error
+from edge8.exporters.errors import Edge8Error, blamed_on
 
+DAMAGED, AGAIN = "it is truncated, damaged, or not a NumPy file", "Save or copy it again."
 MAX_SPOOL_BYTES = 2**35
 BLOCK_BYTES = 2**25
 
@@ -107,7 +105,7 @@ def check_spool_size(size: int) -> None:
 
 def open_arrays(path: Path) -> dict[str, StoredArray]:
     """An .npz file's arrays by name, or an .npy file's one array under the empty name."""
-    with _damage(path):
+    with blamed_on(path, DAMAGED, AGAIN):
         store = Store(path)
         if path.suffix.lower() == ".npy":
             return {"": _open_array(store, 0, path.stat().st_size)}
@@ -117,25 +115,6 @@ def open_arrays(path: Path) -> dict[str, StoredArray]:
                 raise Edge8Error("it holds no arrays. Save the samples with numpy.savez.")
             check_spool_size(sum(m.file_size for m in members if m.compress_type))
             return {m.filename[:-4]: _open_member(store, archive, m) for m in members}
-
-
-@contextmanager
-def _damage(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except Edge8Error as fault:
-        raise Edge8Error(f"{path}: {fault}") from fault
-    except (
-        ValueError,
-        EOFError,
-        TokenError,
-        struct.error,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as fault:
-        raise Edge8Error(
-            f"{path}: it is truncated, damaged, or not a NumPy file. Save or copy it again."
-        ) from fault
 
 
 def _open_member(store: Store, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> StoredArray:

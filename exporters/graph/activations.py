@@ -6,11 +6,11 @@ from functools import cache
 
 import onnx_ir as ir
 
-from edge8.exporters.graph.elementwise import ELEMENTWISE
-from edge8.exporters.graph.function import Function, Step, recognise
 from edge8.exporters.graph.nodes import attributes, constant, is_live, op_of, rank, replace
-
-AFFINE = ("Add", "Sub", "Mul", "Neg")
+from edge8.exporters.ops.entry import Trait
+from edge8.exporters.ops.function import Function, recognise
+from edge8.exporters.ops.table import has
+from edge8.exporters.plan.choice import Step
 
 
 def collapse_activations(graph: ir.Graph) -> None:
@@ -70,7 +70,7 @@ def _sources(node: ir.Node) -> list[ir.Value] | None:
     if op_of(node) == "Cast":
         from_bool = sources and sources[0].dtype == ir.DataType.BOOL
         return sources if from_bool and is_live(node.outputs[0]) else None
-    if op_of(node) not in ELEMENTWISE or not sources:
+    if not has(node, Trait.ELEMENTWISE) or not sources:
         return None
     arrays = [array for value in node.inputs if (array := constant(value)) is not None]
     depth = rank(sources[0]) or 0
@@ -81,9 +81,7 @@ def _sources(node: ir.Node) -> list[ir.Value] | None:
 
 def _is_affine(node: ir.Node) -> bool:
     live = [is_live(value) for value in node.inputs]
-    return (op_of(node) in AFFINE and sum(live) == 1) or (
-        op_of(node) == "Div" and live == [True, False]
-    )
+    return has(node, Trait.ARITHMETIC) and sum(live) == 1 and (live[0] or op_of(node) != "Div")
 
 
 def _nodes_between(start: ir.Value, end: ir.Value) -> list[ir.Node]:

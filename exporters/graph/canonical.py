@@ -4,13 +4,13 @@ import math
 
 import numpy as np
 import onnx_ir as ir
+import torch
 from onnx_ir.passes import common
 from onnxscript.optimizer import fold_constants
 
 from edge8.exporters.graph import activations, attention, einsum, layers, norms, tidying
 from edge8.exporters.graph.nodes import (
     DOMAIN,
-    RANDOM,
     attributes,
     constant,
     insert,
@@ -20,7 +20,9 @@ from edge8.exporters.graph.nodes import (
     operand,
     replace,
 )
-from edge8.exporters.graph.ops import is_layer
+from edge8.exporters.ops.entry import Trait
+from edge8.exporters.ops.layers import is_layer
+from edge8.exporters.ops.table import entry, has
 
 # A few bytes of ONNX can describe a vast constant; past this size it stays a node.
 LARGEST_EXPANSION = 1 << 22
@@ -33,7 +35,7 @@ def fork_before_layers(graph: ir.Graph) -> None:
     The layers' copy can then be scaled and rounded while a residual path keeps the exact one.
     """
     for node in graph:
-        if op_of(node) not in layers.NORMS or not is_live(x := node.outputs[0]):
+        if not has(node, Trait.NORM) or not is_live(x := node.outputs[0]):
             continue
         readers = [r for r in x.consumers() if is_layer(r) and r.graph is graph]
         if readers and len(readers) < len(x.consumers()):
@@ -107,18 +109,15 @@ def _fold_static_sizes(graph: ir.Graph) -> bool:
     """Shape -> Gather or Slice  =>  a constant, if the axes that it picks are static"""
     changed = False
     for node in graph:
-        shape = operand(node).producer() if op_of(node) in ("Gather", "Slice") else None
+        shape = operand(node).producer() if has(node, Trait.PICKS) else None
         if shape is None or op_of(shape) != "Shape" or (sizes := operand(shape).shape) is None:
             continue
         arrays = [array for value in node.inputs[1:] if (array := constant(value)) is not None]
-        if len(arrays) < len(node.inputs) - 1:
+        if len(arrays) < len(node.inputs) - 1 or (pick := entry(node).evaluate) is None:
             continue
         span = slice(attributes(shape).get("start"), attributes(shape).get("end"))
         known = np.array([size if isinstance(size, int) else -1 for size in sizes[span]], np.int64)
-        if op_of(node) == "Slice":
-            picked = known[slice(*(array.item() for array in (*arrays[:2], *arrays[3:])))]
-        else:
-            picked = known[arrays[0]]
+        picked = pick(*map(torch.tensor, (known, *arrays)), **attributes(node)).numpy()
         if (picked >= 0).all():
             replace(node, "Identity", [picked])
             changed = True
@@ -126,7 +125,7 @@ def _fold_static_sizes(graph: ir.Graph) -> bool:
 
 
 def _should_fold(node: ir.Node) -> bool:
-    if op_of(node) in ("ConstantOfShape", "Expand", "Tile"):
+    if has(node, Trait.EXPANDS):
         sizes = constant(node.inputs[-1])
         return sizes is not None and math.prod(sizes.tolist()) <= LARGEST_EXPANSION
-    return not op_of(node).startswith(RANDOM)
+    return not has(node, Trait.RANDOM)

@@ -1,23 +1,24 @@
 """Runs the canonical graph in torch, so that gradients can flow back through it."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
-import onnxruntime
 import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from edge8.exporters.boundary import Array
 from edge8.exporters.errors import Edge8Error
-from edge8.exporters.graph.function import function_of
 from edge8.exporters.graph.nodes import attributes, captured, describe, is_used, name_of, op_of
-from edge8.exporters.graph.ops import OPS, SEVERAL_RESULTS
+from edge8.exporters.ops.entry import Trait
+from edge8.exporters.ops.table import entry, has
+from edge8.exporters.runtimes.ort_session import OrtSession
+from edge8.exporters.runtimes.session import Settings
 
 # Sees each input and each node's result. A tensor that it returns takes the value's place.
 Observer = Callable[[ir.Value, Tensor], Tensor | None]
@@ -51,10 +52,10 @@ class Evaluator:
             for value in graph.initializers.values()
             if value.const_value is not None
         }
-        self._program = [(node, [*node.inputs, *captured(node)]) for node in graph]
-        self._last_use = {value: node for node, inputs in self._program for value in inputs}
+        self._inputs = {node: [*node.inputs, *captured(node)] for node in graph}
+        self._last_use = {value: node for node, inputs in self._inputs.items() for value in inputs}
         self._kernels = {node: kernel for node in graph if (kernel := _torch_kernel(node))}
-        self._sessions: dict[ir.Node, onnxruntime.InferenceSession] = {}
+        self._sessions: dict[ir.Node, OrtSession] = {}
 
     def __call__(self, feed: Mapping[str, Array], observe: Observer | None = None) -> list[Tensor]:
         values: dict[ir.Value | None, Any] = {None: None}
@@ -66,8 +67,8 @@ class Evaluator:
 
         for value in self.model.graph.inputs:
             keep(value, _held(np.asarray(feed[name_of(value)]), self.device))
-        for node, inputs in self._program:
-            results = self._run(node, inputs, [values[value] for value in inputs])
+        for node, inputs in self._inputs.items():
+            results = self.run(node, [values[value] for value in inputs])
             for value, result in zip(node.outputs, results, strict=False):
                 keep(value, result)
             for read in inputs:
@@ -75,7 +76,7 @@ class Evaluator:
                     values.pop(read, None)
         return [values[value] for value in self.model.graph.outputs]
 
-    def _run(self, node: ir.Node, inputs: list[ir.Value | None], operands: list[Any]) -> Any:
+    def run(self, node: ir.Node, operands: list[Any]) -> Sequence[Any]:
         try:
             kernel = self._kernels.get(node)
             if kernel and not any(isinstance(x, np.ndarray) for x in operands):
@@ -84,7 +85,9 @@ class Evaluator:
                     return results if isinstance(results, tuple) else (results,)
                 except NotImplementedError:
                     self._kernels.pop(node, None)
-            return self._run_on_onnxruntime(node, dict(zip(inputs, operands, strict=True)))
+            return self._run_on_onnxruntime(
+                node, dict(zip(self._inputs[node], operands, strict=True))
+            )
         except Exception as fault:  # each runtime has exception classes of its own
             shapes = [tuple(operand.shape) for operand in operands if isinstance(operand, Tensor)]
             raise Edge8Error(
@@ -100,13 +103,11 @@ class Evaluator:
         }
         if node not in self._sessions:
             self._sessions[node] = self._session(node, [v for v in operands if v], feed)
-        results = iter(self._sessions[node].run(None, feed))
+        results = iter(self._sessions[node].ort.run(None, feed))
         arrays = [next(results) if value.name else None for value in node.outputs]
         return [_held(array, self.device) for array in arrays]
 
-    def _session(
-        self, node: ir.Node, inputs: list[ir.Value], feed: dict[str, Any]
-    ) -> onnxruntime.InferenceSession:
+    def _session(self, node: ir.Node, inputs: list[ir.Value], feed: dict[str, Any]) -> OrtSession:
         helper = onnx.helper
         declared = [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), None)
@@ -118,24 +119,18 @@ class Evaluator:
         graph = helper.make_graph([ir.serde.serialize_node(node)], "node", declared, outputs)
         opsets = [helper.make_opsetid(*entry) for entry in self.model.opset_imports.items()]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=self.model.ir_version)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 4
-        return onnxruntime.InferenceSession(
-            model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-        )
+        return OrtSession(model.SerializeToString(), Settings())
 
 
 def _torch_kernel(node: ir.Node) -> Callable[..., Any] | None:
-    op, settings = op_of(node), attributes(node)
-    if op == "Activation":
-        return function_of(node)
-    if op not in OPS or (op not in SEVERAL_RESULTS and any(map(is_used, node.outputs[1:]))):
+    evaluate, settings = entry(node).evaluate, attributes(node)
+    if evaluate is None or (not has(node, Trait.SEVERAL) and any(map(is_used, node.outputs[1:]))):
         return None
-    if op == "Split":
+    if op_of(node) == "Split":
         settings.setdefault("num_outputs", len(node.outputs))
-    if inspect.isfunction(OPS[op]):
+    if inspect.isfunction(evaluate):
         try:
-            inspect.signature(OPS[op]).bind(*node.inputs, **settings)
+            inspect.signature(evaluate).bind(*node.inputs, **settings)
         except TypeError:
             return None
-    return partial(OPS[op], **settings)
+    return partial(evaluate, **settings)

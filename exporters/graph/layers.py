@@ -22,16 +22,22 @@ from edge8.exporters.graph.nodes import (
     set_constant,
     sole_reader,
 )
-from edge8.exporters.graph.ops import is_layer, is_tied, is_view
-
-NORMS = ("LayerNormalization", "RMSNorm", "GroupNormalization", "InstanceNormalization")
+from edge8.exporters.ops.entry import Trait
+from edge8.exporters.ops.layers import (
+    by_column,
+    is_layer,
+    is_tied,
+    weight_from_matrix,
+    weight_matrix,
+)
+from edge8.exporters.ops.table import channel_axis, has, is_view
 
 
 def make_linear_layers(graph: ir.Graph) -> None:
     """MatMul(x, W), Gemm(x, W, b)  =>  Linear(x, W[out, in], b[out])"""
     for node in graph:
-        op, settings = op_of(node), attributes(node)
-        if op not in ("MatMul", "Gemm") or not is_live(x := operand(node)):
+        settings = attributes(node)
+        if not has(node, Trait.PRODUCT) or not is_live(x := operand(node)):
             continue
         weight, bias = constant_operand(node, 1), constant_operand(node, 2)
         if weight is None or weight.ndim != 2 or settings.get("transA"):
@@ -62,11 +68,13 @@ def spell_out_windows(graph: ir.Graph) -> None:
     """Give convolutions and pools explicit strides, pads, dilations, group and bias."""
     for node in graph:
         op, settings = op_of(node), attributes(node)
-        if op in ("MaxPool", "AveragePool"):
+        if not has(node, Trait.WINDOW):
+            continue
+        if has(node, Trait.POOLS):
             kernel = settings["kernel_shape"]
             if len(node.outputs) == 1:
                 settings.pop("storage_order", None)
-        elif op in ("Conv", "ConvTranspose") and (weight := constant_operand(node, 1)) is not None:
+        elif (weight := constant_operand(node, 1)) is not None:
             kernel = weight.shape[2:]
             settings = {"group": 1} | {k: v for k, v in settings.items() if k != "kernel_shape"}
             channels = len(weight) if op == "Conv" else weight.shape[1] * settings["group"]
@@ -156,10 +164,10 @@ def fold_affine_steps(graph: ir.Graph) -> None:
     """layer or norm -> (Transpose) -> Mul, Add, Sub or Div by a constant  =>  layer or norm"""
     for node in graph:
         op = op_of(node)
-        if op not in ("Add", "Sub", "Mul", "Div"):
+        if not has(node, Trait.ARITHMETIC) or len(node.inputs) < 2:
             continue
         x, other = operand(node, 0), operand(node, 1)
-        if op in ("Add", "Mul") and not is_live(x):
+        if has(node, Trait.COMMUTES) and not is_live(x):
             x, other = other, x
         array, depth = constant(other), rank(x)
         if array is None or depth is None or not is_live(x) or array.ndim > depth:
@@ -193,39 +201,10 @@ def _absorb(value: ir.Value, gain: Array, shift: Array) -> bool:
     if op == "Transpose" and "perm" in node.attributes:
         back = np.argsort(attributes(node)["perm"])
         return _absorb(x, gain.transpose(back), shift.transpose(back))
-    through = op in ("Reshape", "Squeeze", "Unsqueeze") or (op == "MatMul" and not shift.any())
+    through = has(node, Trait.RESHAPES) or (op == "MatMul" and not shift.any())
     if through and gain.size == 1 and (depth := rank(x)):
         return _absorb(x, gain.reshape((1,) * depth), shift.reshape((1,) * depth))
     return False
-
-
-def channel_axis(node: ir.Node) -> int | None:
-    """The axis along which the node's constants can scale its result, if there is one."""
-    op = op_of(node)
-    if is_layer(node):
-        return -1 if op == "Linear" else 1
-    vectors = [constant(value) for value in node.inputs[1:]]
-    if op not in NORMS or any(v is None or v.ndim != 1 or len(v) == 1 for v in vectors):
-        return None
-    if op in ("GroupNormalization", "InstanceNormalization"):
-        return 1
-    return -1 if attributes(node).get("axis", -1) == -1 else None
-
-
-def weight_matrix(node: ir.Node) -> Array:
-    """A layer's weights with one row for each output channel."""
-    weight = parameter(node, 1)
-    if op_of(node) == "ConvTranspose":
-        weight = weight.reshape(attributes(node)["group"], -1, *weight.shape[1:]).swapaxes(1, 2)
-    return weight.reshape(len(parameter(node, 2)), -1)
-
-
-def weight_from_matrix(node: ir.Node, matrix: Array) -> Array:
-    """The inverse of `weight_matrix`."""
-    shape = parameter(node, 1).shape
-    if op_of(node) == "ConvTranspose":
-        matrix = matrix.reshape(attributes(node)["group"], shape[1], -1, *shape[2:]).swapaxes(1, 2)
-    return matrix.reshape(shape)
 
 
 def scale_outputs(node: ir.Node, gain: Array, shift: Array) -> None:
@@ -236,12 +215,6 @@ def scale_outputs(node: ir.Node, gain: Array, shift: Array) -> None:
         set_constant(node, 1, gain * parameter(node, 1))
     if op_of(node) != "RMSNorm":
         set_constant(node, 2, gain * parameter(node, 2) + shift)
-
-
-def by_column(node: ir.Node, vector: Array) -> Array:
-    """Spread a value for each input channel over `[group, column]` of the weight matrix."""
-    taps = int(np.prod(parameter(node, 1).shape[2:]))
-    return np.repeat(vector, taps).reshape(attributes(node).get("group", 1), -1)
 
 
 def scale_inputs(node: ir.Node, gain: Array, shift: Array) -> None:

@@ -8,12 +8,10 @@ import numpy as np
 import onnx_ir as ir
 
 from edge8.exporters.boundary import Array
+from edge8.exporters.ops.versions import OWN_OPS
 
-# Our own ops (Activation, Linear, RMSNorm) live here. No written file holds one.
+# Where our own ops live.
 DOMAIN = "edge8"
-OWN_OPS = ("Activation", "Linear", "RMSNorm")
-# The names of the ops that give another result on each run begin with these.
-RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
 def name_of(item: ir.Value | ir.Node | None) -> str:
@@ -88,6 +86,12 @@ def rank(value: ir.Value) -> int | None:
     return None if value.shape is None else len(value.shape)
 
 
+def shape_of(value: ir.Value) -> tuple[int, ...]:
+    """For a graph whose shapes are fixed."""
+    assert value.shape is not None
+    return value.shape.numpy()
+
+
 def sole_reader(value: ir.Value) -> ir.Node | None:
     readers = value.consumers()
     if len(readers) != 1 or value.is_graph_output() or readers[0].graph is not value.graph:
@@ -105,27 +109,6 @@ def captured(node: ir.Node) -> list[ir.Value]:
         for value in child.inputs
     ]
     return list(dict.fromkeys(v for v in inner if v is not None and v.graph is node.graph))
-
-
-def readers_of_sizes(graph: ir.Graph) -> set[ir.Node]:
-    """The nodes that read a float which dynamic sizes alone decide, such as a rotary angle.
-
-    Its range grows with the input's length, so no range from calibration would hold it.
-    """
-    sizes: set[ir.Value] = set()
-    found = set()
-    for node in graph:
-        sources = [v for v in (*node.inputs, *captured(node)) if v and v.const_value is None]
-        # Floats that are picked from a constant, or that repeat one, stay within its range.
-        picked = (
-            op_of(node) in ("Expand", "Gather", "Slice", "Tile") and operand(node) not in sources
-        )
-        bounded = (picked or op_of(node) == "ConstantOfShape") and is_float(node.outputs[0])
-        if op_of(node) in ("Shape", "Size") or (sizes.issuperset(sources) and not bounded):
-            sizes.update(node.outputs)
-        if any(is_live(value) and value in sizes for value in sources):
-            found.add(node)
-    return found
 
 
 def add_constant(node: ir.Node, array: Any) -> ir.Value:

@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from edge8.exporters.graph.nodes import (
+    DOMAIN,
     add_constant,
     attributes,
     constant,
@@ -15,6 +16,8 @@ from edge8.exporters.graph.nodes import (
     rank,
     replace,
 )
+from edge8.exporters.ops.entry import Trait
+from edge8.exporters.ops.table import has
 
 
 def collapse_norms(graph: ir.Graph) -> None:
@@ -23,9 +26,9 @@ def collapse_norms(graph: ir.Graph) -> None:
     The gain and bias that follow are folded in afterwards, like any affine step.
     """
     for node in graph:
-        if op_of(node) in ("LayerNormalization", "GroupNormalization"):
+        if has(node, Trait.NORM) and node.domain != DOMAIN:
             _spell_out(node)
-        if op_of(node) not in ("Mul", "Div") or (found := _match(node)) is None:
+        if (found := _match(node)) is None:
             continue
         x, epsilon = found
         width = x.shape[-1] if x.shape else None
@@ -68,11 +71,11 @@ def _spell_out(node: ir.Node) -> None:
 
 
 def _match(node: ir.Node) -> tuple[ir.Value, float] | None:
-    a, b = operand(node, 0), operand(node, 1)
-    if op_of(node) == "Div":
-        pairs = [(a, _power_of(b, 0.5))]
-    else:
-        pairs = [(a, _power_of(b, -0.5)), (b, _power_of(a, -0.5))]
+    pairs = []
+    if found := _operands(node.outputs[0], "Div"):
+        pairs = [(found[0], _power_of(found[1], 0.5))]
+    elif found := _operands(node.outputs[0], "Mul"):
+        pairs = [(a, _power_of(b, -0.5)) for a, b in (found, found[::-1])]
     for x, variance in pairs:
         terms = _operands(variance, "Add")
         for mean, term in zip(terms, reversed(terms), strict=True):

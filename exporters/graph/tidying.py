@@ -3,7 +3,6 @@
 import numpy as np
 import onnx_ir as ir
 
-from edge8.exporters.graph.elementwise import ELEMENTWISE
 from edge8.exporters.graph.nodes import (
     attributes,
     constant,
@@ -14,6 +13,8 @@ from edge8.exporters.graph.nodes import (
     replace,
     set_constant,
 )
+from edge8.exporters.ops.entry import Trait
+from edge8.exporters.ops.table import has, is_view
 
 
 def simplify_views(graph: ir.Graph) -> None:
@@ -49,7 +50,7 @@ def _swapped_in_batches(node: ir.Node) -> ir.Value | None:
 def drop_broadcasts(graph: ir.Graph) -> None:
     """Where(c, x, zeros_like(x)), Div(x, Expand(n))  =>  Where(c, x, 0), Div(x, n)"""
     for node in graph:
-        if op_of(node) not in ELEMENTWISE or len(node.inputs) < 2:
+        if not has(node, Trait.ELEMENTWISE) or len(node.inputs) < 2:
             continue
         for position, value in enumerate(node.inputs):
             others = [v for v in node.inputs if v not in (None, value) and v and is_live(v)]
@@ -69,7 +70,7 @@ def _has_shape_of(value: ir.Value, other: ir.Value) -> bool:
     if value.shape is not None and not value.shape.has_unknown_dim() and value.shape == other.shape:
         return True
     source = value.producer()
-    if source is None or op_of(source) not in ("Expand", "ConstantOfShape"):
+    if source is None or not has(source, Trait.BROADCASTS):
         return False
     shape = operand(source, -1).producer()
     if shape is None or op_of(shape) != "Shape" or attributes(shape) not in ({}, {"start": 0}):
@@ -100,7 +101,8 @@ def drop_idle_views(graph: ir.Graph) -> None:
             idle = bool(perm) and perm == sorted(perm)
         else:
             known = y.shape is not None and not y.shape.has_unknown_dim()
-            idle = op in ("Expand", "Reshape", "Tile") and known and y.shape == operand(node).shape
+            copies = has(node, Trait.RESHAPES | Trait.EXPANDS) and is_view(node)
+            idle = copies and known and y.shape == operand(node).shape
         if idle and not y.is_graph_output():
             y.replace_all_uses_with(operand(node))
 

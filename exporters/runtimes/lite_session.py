@@ -1,26 +1,28 @@
-"""A .tflite file on LiteRT or tflite-runtime, as it is stored. Part of the device probe."""
+"""A .tflite file on LiteRT or tflite-runtime. Runs on devices too.
+
+Every use of LiteRT's private interfaces is here. `pyproject.toml` caps its version.
+"""
 
 from __future__ import annotations
 
+import re
+import statistics
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from edge8.exporters.errors import Edge8Error
+from edge8.exporters.runtimes.litert_profiler import library_path, profile_kernels
+from edge8.exporters.runtimes.one_op import only_op
 from edge8.exporters.runtimes.placement import PlacedOp, kernel_of
 from edge8.exporters.runtimes.quiet import quiet
-
-
-def lite_package() -> str:
-    for package in ("ai_edge_litert", "tflite_runtime"):
-        if find_spec(package):
-            return package
-    raise Edge8Error("No TFLite runtime is installed. Run: pip install ai-edge-litert")
-
+from edge8.exporters.runtimes.session import KernelTime, Session, Settings, milliseconds, repeat
 
 LONGEST_TABLE = 8
 TABLE_OPS = {
@@ -29,43 +31,74 @@ TABLE_OPS = {
 }  # fmt: skip
 
 
-class LiteSession:
-    """`delegate` is an external delegate's library; XNNPACK takes what that one leaves."""
+LAYERS = {"CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL"}
+LAYER_KERNEL = re.compile("Convolution|Deconvolution|Fully Connected|Batch Matrix")
+PACKAGES = {"ai_edge_litert": "LiteRT", "tflite_runtime": "tflite-runtime"}
+
+
+class LiteSession(Session):
+    """`model` is a path or a file's bytes. XNNPACK takes what an external delegate leaves."""
 
     def __init__(
         self,
-        content: bytes,
-        threads: int = 1,
-        *,
+        model: str | bytes,
+        settings: Settings,
         xnnpack: bool = True,
-        delegate: Any = None,
         keep_tensors: bool = False,
     ) -> None:
-        api = import_module(f"{lite_package()}.interpreter")
+        api, self._model, self._settings = self.api(), model, settings
+        self._content = Path(model).read_bytes() if isinstance(model, str) else model
+        self._package = import_module(api.__package__)
+        self.runtime = f"{PACKAGES[api.__package__]} {self._package.__version__}"
+        self.runtime += "" if xnnpack else " (builtin kernels)"
+        self.accelerator = settings.delegate and Path(settings.delegate).name
         resolvers = api.OpResolverType
         resolver = resolvers.AUTO if xnnpack else resolvers.BUILTIN_WITHOUT_DEFAULT_DELEGATES
         with quiet(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             self.interpreter = api.Interpreter(
-                model_content=content,
-                num_threads=threads,
-                experimental_delegates=[delegate] if delegate else None,
+                model_content=self._content,
+                num_threads=settings.threads,
+                experimental_delegates=self._delegates(),
                 experimental_op_resolver_type=resolver,
                 experimental_preserve_all_tensors=keep_tensors,
             )
             # XNNPACK comes in on allocation, so the nodes so far are the file's and the delegate's.
             self._nodes_before_xnnpack = self.interpreter._interpreter.NumNodes()
             self.interpreter.allocate_tensors()
-        self._external = delegate is not None
-        self.inputs: list[dict[str, Any]] = self.interpreter.get_input_details()
-        self.outputs: list[dict[str, Any]] = self.interpreter.get_output_details()
-        self._shapes = [tuple(detail["shape"]) for detail in self.inputs]
+        details = self.interpreter.get_input_details()
+        self.input_indices = [detail["index"] for detail in details]
+        self.inputs = [
+            ([int(n) if n >= 0 else None for n in d["shape_signature"]], d["dtype"])
+            for d in details
+        ]
+        self._shapes = [tuple(detail["shape"]) for detail in details]
+        self._results = [detail["index"] for detail in self.interpreter.get_output_details()]
+
+    @staticmethod
+    def api() -> Any:
+        for package in filter(find_spec, PACKAGES):
+            return import_module(f"{package}.interpreter")
+        raise Edge8Error("No TFLite runtime is installed. Run: pip install ai-edge-litert")
+
+    def _delegates(self) -> list[Any]:
+        library = self._settings.delegate
+        try:
+            return [self.api().load_delegate(library, self._settings.options)] if library else []
+        except (OSError, ValueError, AttributeError) as fault:
+            raise Edge8Error(
+                f"the delegate {library} does not load ({str(fault).strip().splitlines()[-1]}). "
+                "Check its path on the machine that runs the file, and the accelerator's driver."
+            ) from None
+
+    def nodes(self) -> list[dict[str, Any]]:
+        """The file's ops, and then a node for each part that a delegate took."""
+        return list(self.interpreter._get_ops_details())
 
     def bind(self, arrays: Sequence[Any]) -> Callable[[], list[Any]]:
-        shapes = [array.shape for array in arrays]
-        feeds = [(detail["index"], arrays[i]) for i, detail in enumerate(self.inputs)]
-        results = [detail["index"] for detail in self.outputs]
-        interpreter = self.interpreter
+        shapes, self._arrays = [array.shape for array in arrays], arrays
+        feeds = [(index, arrays[i]) for i, index in enumerate(self.input_indices)]
+        interpreter, results = self.interpreter, self._results
 
         def run() -> list[Any]:
             if shapes != self._shapes:
@@ -87,11 +120,11 @@ class LiteSession:
 
         With an external delegate, those that XNNPACK took afterwards do not count.
         """
-        nodes = self.interpreter._get_ops_details()
+        nodes = self.nodes()
         ops = [node for node in nodes if node["op_name"] != "DELEGATE"]
         producers = {tensor: op for op in ops for tensor in op["outputs"]}
         taken: list[int] = []
-        for partition in nodes[len(ops) : self._nodes_before_xnnpack if self._external else None]:
+        for partition in nodes[len(ops) : self._nodes_before_xnnpack if self.accelerator else None]:
             # A delegate's node lists only its boundary: its ops are those that lie between.
             seen, pending, inside = set(partition["inputs"]), list(partition["outputs"]), set()
             while pending:
@@ -110,7 +143,7 @@ class LiteSession:
         def types(indices: Sequence[int]) -> list[str]:
             return [np.dtype(tensors[i]["dtype"]).name for i in indices if i in tensors]
 
-        ops = [op for op in self.interpreter._get_ops_details() if op["op_name"] != "DELEGATE"]
+        ops = [op for op in self.nodes() if op["op_name"] != "DELEGATE"]
         tabled = _tabled(ops, delegated)
         return [
             PlacedOp(
@@ -123,6 +156,51 @@ class LiteSession:
             )
             for op in ops
         ]
+
+    def kernel_times(self, seconds: float) -> list[KernelTime]:
+        library = library_path(self._package)
+        if self.accelerator or not library or not isinstance(self._model, str):
+            return []
+        order, signatures = self.input_indices, self.interpreter._get_full_signature_list().values()
+        wanted = [index for s in list(signatures)[:1] for index in s["inputs"].values()] or order
+        arrays = [self._arrays[order.index(index)] for index in wanted]
+        kernels = profile_kernels(library, self._model, arrays, self._settings.threads, seconds)
+        ops = self.placement()
+        # XNNPACK names no layer, but runs one kernel for each, in order.
+        layers = [ops[i] for i in self.delegated() if ops[i].op in LAYERS]
+        if len(layers) != sum(bool(LAYER_KERNEL.search(tag)) for tag, _, _ in kernels):
+            layers = []
+        times = []
+        for tag, node, ms in kernels:
+            if node is not None and node < len(ops):
+                times.append(KernelTime(ops[node].name, ops[node].op, ms, False))
+            elif layers and LAYER_KERNEL.search(tag):
+                layer = layers.pop(0)
+                times.append(KernelTime(layer.name, layer.op, ms, True))
+            else:
+                times.append(KernelTime("", tag, ms, True))
+        return times
+
+    def lone_times(self, seconds: float) -> list[KernelTime]:
+        """Time each op on the CPU as a model of its own, on the values that really reach it."""
+        whole = LiteSession(self._content, Settings(), xnnpack=False, keep_tensors=True)
+        whole.bind(self._arrays)()
+        ops, nodes, live = whole.placement(), whole.nodes(), set(whole.input_indices)
+        elsewhere = set(self.delegated()) if self.accelerator else set()
+        times = []
+        for index, node in enumerate(nodes):
+            inputs = [int(tensor) for tensor in dict.fromkeys(node["inputs"]) if tensor in live]
+            live.update(node["outputs"])
+            if index in elsewhere or not inputs:
+                continue
+            model = only_op(self._content, index, inputs, node["outputs"].tolist())
+            alone = LiteSession(model, Settings(self._settings.threads))
+            alone.bind([whole.interpreter.get_tensor(tensor) for tensor in inputs])()
+            timed = partial(milliseconds, alone.interpreter.invoke)
+            ms = statistics.median(repeat(timed, seconds / len(nodes)))
+            delegated = bool(alone.delegated()) and not self.accelerator
+            times.append(KernelTime(ops[index].name, ops[index].op, ms, delegated))
+        return times
 
 
 def _tabled(ops: Sequence[Any], delegated: set[int]) -> set[int]:

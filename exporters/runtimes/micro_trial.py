@@ -1,12 +1,11 @@
 """A script: run a file once on TFLite Micro, then look for a small arena that holds it.
 
-It prints `[arena bytes, seconds a run]` for each arena that works, so a crash in one that is too
+It prints the size of each arena that works, so a crash in one that is too
 small loses nothing.
 """
 
 import re
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -25,9 +24,7 @@ def main(path: Path, inputs: int) -> None:
     for position in range(inputs):  # the arena's leftovers would not do as indices
         details = interpreter.get_input_details(position)
         interpreter.set_input(np.zeros(details["shape"], details["dtype"]), position)
-    start = time.process_time()
     interpreter.invoke()  # some kernels refuse a type only now
-    seconds = time.process_time() - start
     with quiet() as chatter:
         interpreter.print_allocations()
     (total,) = re.findall(r"Arena allocation total (\d+)", chatter.text)
@@ -35,7 +32,7 @@ def main(path: Path, inputs: int) -> None:
     # Planning needs scratch space beyond what stays in use, and Micro does not say how much.
     for margin in (*(ALIGNMENT << power for power in range(16, -1, -1)), 0):
         runtime.Interpreter.from_bytes(content, arena_size=used + margin)
-        print([used + margin, seconds], flush=True)
+        print("arena", used + margin, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Which kind of kernel runs an op. Part of the device probe."""
+"""Which kind of kernel runs an op. Runs on devices too."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-Kernel = Literal["integer", "float", "dynamic", "other"]
+Computation = Literal["integer", "float", "dynamic", "other"]
 
 NARROW = {"int4", "uint4", "int8", "uint8", "int16", "uint16"}
 
@@ -40,11 +40,11 @@ class PlacedOp:
 
     name: str
     op: str
-    kernel: Kernel
+    kernel: Computation
     delegated: bool
 
 
-def kernel_of(op: str, input_types: Iterable[str], output_types: Iterable[str]) -> Kernel:
+def kernel_of(op: str, input_types: Iterable[str], output_types: Iterable[str]) -> Computation:
     """Judge by the op's name and the types of its tensors, such as "uint8" or "float32"."""
     key, inputs, outputs = op.replace("_", "").lower(), set(input_types), set(output_types)
     if key in PLUMBING:

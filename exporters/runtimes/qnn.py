@@ -2,49 +2,40 @@
 
 import subprocess
 import sys
-import time
 from collections import Counter
 from contextlib import suppress
-from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import onnx
 
 from edge8.exporters.errors import Edge8Error
-from edge8.exporters.runtimes.ort import OrtRunner, element_types
-from edge8.exporters.runtimes.ort_session import (
-    QNN,
-    provider_session,
-    qnn_is_emulated,
-    session_options,
-)
-from edge8.exporters.runtimes.ort_trace import DEQUANTIZE, QUANTIZE
+from edge8.exporters.onnx.reader import DEQUANTIZE, QUANTIZE, OnnxFile
+from edge8.exporters.runtimes.ort_session import HEXAGON, OrtSession, qnn_is_emulated
 from edge8.exporters.runtimes.placement import PlacedOp, kernel_of
-from edge8.exporters.runtimes.runner import affordable_samples
+from edge8.exporters.runtimes.session import Settings
+from edge8.exporters.targets.qnn import FOLDED
 
 # By default the conversions at the boundary are handed to the CPU, which counts as a fallback.
-SETTINGS = {"offload_graph_io_quantization": "0"}
+SETTINGS = Settings(provider=HEXAGON, options={"offload_graph_io_quantization": "0"})
+WHOLE = {"session.disable_cpu_ep_fallback": "1"}
 NAMED_AT_MOST = 3
 
 
-class QnnRunner(OrtRunner):
-    """Opens only a file that QNN takes whole. `trace` runs on the CPU provider."""
+class QnnSession(OrtSession):
+    """Opens only a file that QNN takes whole."""
 
-    def __init__(self, path: Path, threads: int = 1) -> None:
-        super().__init__(path, threads)
-        if dynamic := [s.name for s in self.inputs if any(isinstance(n, str) for n in s.shape)]:
+    def __init__(self, path: Path) -> None:
+        self._file = OnnxFile(path)
+        declared = ((v.name, v.type.tensor_type.shape.dim) for v in self._file.graph.input)
+        if dynamic := [name for name, axes in declared if not all(a.dim_value for a in axes)]:
             raise Edge8Error(
                 f"QNN needs fixed shapes, and {', '.join(dynamic)} has a dynamic axis. "
                 "Write the file with fixed shapes."
             )
-        self.timeable = not qnn_is_emulated()
-        self.runtime = f"QNN {version('onnxruntime-qnn')}" + " emulator" * qnn_is_emulated()
         _compile_apart(path)
         try:
-            self._session = _session(path, "session.disable_cpu_ep_fallback")
+            super().__init__(path, SETTINGS, WHOLE)
         except Edge8Error:
             raise
         except Exception as fault:
@@ -58,39 +49,29 @@ class QnnRunner(OrtRunner):
                 f"QNN would leave these ops on the CPU: {_refused(path)}. Rewrite them with ops "
                 "that the Hexagon NPU has, or choose another target."
             ) from fault
-
-    @cached_property
-    def sample_limit(self) -> int | None:  # type: ignore[override]
-        if self.timeable:
-            return None
-        zeros = {spec.name: np.zeros([*map(int, spec.shape)], spec.dtype) for spec in self.inputs}
-        call = self.bind(zeros)
-        start = time.process_time()
-        call()
-        return affordable_samples(time.process_time() - start)
+        self.emulated = qnn_is_emulated()
+        self.runtime = f"QNN {version('onnxruntime-qnn')}" + " emulator" * self.emulated
 
     def placement(self) -> list[PlacedOp]:
         """QNN runs an op in integers when every real input comes from a DequantizeLinear."""
-        graph = onnx.load(self.path, load_external_data=False).graph
-        types = element_types(graph)
+        graph = onnx.shape_inference.infer_shapes(self._file.model).graph
+        codes = {
+            v.name: v.type.tensor_type.elem_type
+            for v in (*graph.input, *graph.value_info, *graph.output)
+        }
+        codes |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+        types = {name: onnx.TensorProto.DataType.Name(code).lower() for name, code in codes.items()}
         types |= {node.output[0]: "uint8" for node in graph.node if node.op_type == DEQUANTIZE}
         rounded = {node.input[0] for node in graph.node if node.op_type == QUANTIZE}
         placed = []
         for node in graph.node:
-            if node.op_type in (QUANTIZE, DEQUANTIZE):
-                continue
-            inputs = [types[name] for name in node.input if name]
-            folded = node.op_type in ("Relu", "Clip") and node.output[0] in rounded
-            real = [] if folded else [name for name in inputs if "float" in name]
-            kernel = kernel_of(node.op_type, real or inputs, ["uint8"] * folded)
-            placed.append(PlacedOp(node.name or node.output[0], node.op_type, kernel, True))
+            if node.op_type not in (QUANTIZE, DEQUANTIZE):
+                inputs = [types.get(name, "") for name in node.input if name]
+                folded = node.op_type in FOLDED and node.output[0] in rounded
+                real = [] if folded else [name for name in inputs if "float" in name]
+                kernel = kernel_of(node.op_type, real or inputs, ["uint8"] * folded)
+                placed.append(PlacedOp(node.name or node.output[0], node.op_type, kernel, True))
         return placed
-
-
-def _session(path: Path, switch: str) -> Any:
-    options = session_options(threads=1)
-    options.add_session_config_entry(switch, "1")
-    return provider_session(path, options, QNN, SETTINGS)
 
 
 def _compile_apart(path: Path) -> None:
@@ -105,11 +86,11 @@ def _compile_apart(path: Path) -> None:
 
 def _refused(path: Path) -> str:
     """Compile again with the fallback on, and see what falls."""
-    session = _session(path, "session.record_ep_graph_assignment_info")
+    session = OrtSession(path, SETTINGS, {"session.record_ep_graph_assignment_info": "1"}).ort
     parts = [
         (part.ep_name, part.get_nodes()) for part in session.get_provider_graph_assignment_info()
     ]
-    nodes = [node for provider, members in parts if provider != QNN for node in members]
+    nodes = [node for provider, members in parts if provider != HEXAGON for node in members]
     nodes = [node for node in nodes if node.op_type not in (QUANTIZE, DEQUANTIZE)] or nodes
     if not nodes:
         # With the fallback on, ONNX Runtime spells out an op that no provider has, such as Mish.
@@ -126,4 +107,4 @@ def _refused(path: Path) -> str:
 
 if __name__ == "__main__":
     with suppress(Exception):  # the caller meets any ordinary fault itself, and explains it
-        _session(Path(sys.argv[1]), "session.disable_cpu_ep_fallback")
+        OrtSession(sys.argv[1], SETTINGS, WHOLE)

@@ -1,4 +1,4 @@
-"""Keep what native libraries write away from the terminal. Part of the device probe."""
+"""Keep what native libraries write away from the terminal. Runs on devices too."""
 
 from __future__ import annotations
 

@@ -1,23 +1,32 @@
 """A written file behind the source model's interface, whichever runtime executes it."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from edge8.exporters.boundary import Array, Feed, Metadata, TensorSpec
-from edge8.exporters.errors import Edge8Error
-from edge8.exporters.runtimes.faults import blamed_on
-from edge8.exporters.runtimes.placement import PlacedOp
+from edge8.exporters.boundary import (
+    Array,
+    Feed,
+    Metadata,
+    Pixels,
+    Range,
+    TensorSpec,
+    fitting_batches,
+    in_batches,
+)
+from edge8.exporters.errors import Edge8Error, blamed_on
+from edge8.exporters.onnx.reader import OnnxFile
+from edge8.exporters.runtimes.session import Session
 from edge8.exporters.runtimes.slots import Slot, as_recorded, matched
-
-__all__ = ["PlacedOp", "Runner", "Trace", "affordable_samples"]
+from edge8.exporters.runtimes.tracing import lite_tracer, onnx_tracer
+from edge8.exporters.targets.target import Target
+from edge8.exporters.tflite.reader import TfliteFile
 
 EMULATOR_SECONDS, FEWEST_SAMPLES = 60, 16
-
-Trace = Callable[[Sequence[Array]], dict[str, Array]]
 
 
 def affordable_samples(seconds_each: float) -> int:
@@ -26,24 +35,23 @@ def affordable_samples(seconds_each: float) -> int:
     return max(FEWEST_SAMPLES, 1 << count.bit_length() >> 1)
 
 
-class Runner(ABC):
+class Runner:
     """Takes and gives float arrays in the source's layout, in batches of any size."""
 
-    runtime: str
-    """The runtime's name and version."""
-    timeable = True
-    """False where the host's time says nothing about the device's."""
-    sample_limit: int | None = None
-    """How many samples a slow emulator can afford."""
-
     def __init__(
-        self, path: Path, inputs: Sequence[Slot], outputs: Sequence[Slot], metadata: Metadata | None
+        self,
+        path: Path,
+        target: Target,
+        session: Session,
+        inputs: Sequence[Slot],
+        outputs: Sequence[Slot],
+        metadata: Metadata | None,
     ) -> None:
-        self.path, self.metadata = path, metadata
-        self._trace: Trace | None = None
+        self.path, self.target, self.session, self.metadata = path, target, session, metadata
+        self.runtime, self.placement = session.runtime, session.placement
         self.input_slots = as_recorded(inputs, metadata.inputs) if metadata else list(inputs)
         self.output_slots = as_recorded(outputs, metadata.outputs) if metadata else list(outputs)
-        if pixels := metadata and metadata.pixels:
+        if pixels := metadata and Pixels.taken(metadata.preprocessing):
             self.input_slots = [
                 replace(slot, pixels=pixels) if slot.port.name == pixels.input else slot
                 for slot in self.input_slots
@@ -56,6 +64,27 @@ class Runner(ABC):
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
         return tuple(slot.spec for slot in self.output_slots)
+
+    @property
+    def batch(self) -> int | None:
+        """The batch size, if the file fixes it."""
+        size = next(iter(self.inputs[0].shape), None)
+        return size if isinstance(size, int) and size > 0 else None
+
+    @property
+    def timeable(self) -> bool:
+        """False where the host's time says nothing about the device's."""
+        return not (self.session.emulated or self.target.npu)
+
+    @cached_property
+    def sample_limit(self) -> int | None:
+        """How many samples a slow emulator can afford."""
+        if not self.session.emulated:
+            return None
+        call = self.session.bind([np.zeros(shape, dtype) for shape, dtype in self.session.inputs])
+        start = time.process_time()
+        call()
+        return affordable_samples(time.process_time() - start)
 
     def align(self, reference: "Runner") -> None:
         """Take on the names, order and layout of the reference's inputs and outputs."""
@@ -70,76 +99,49 @@ class Runner(ABC):
         self.output_slots = matched(self.output_slots, reference.outputs, "output", permuted)
 
     def run(self, feed: Feed) -> list[Array]:
+        def run_batch(batch: Feed) -> dict[int, Array]:
+            results = self.session.bind(self._stored(batch))()
+            return {
+                slot.position: slot.decode(results[slot.position]) for slot in self.output_slots
+            }
+
         with blamed_on(self.path, f"{self.runtime} cannot run it"):
-            parts = [(self._bind(arrays)(), share) for arrays, share in self._batches(feed)]
-        return [
-            _joined([(slot.decode(results[slot.position]), share) for results, share in parts])
-            for slot in self.output_slots
-        ]
+            return [*in_batches(run_batch, self._checked(feed), self.inputs).values()]
 
     def bind(self, feed: Feed) -> Callable[[], object]:
-        """A call that runs the file on the feed, with every conversion done beforehand."""
-        with blamed_on(self.path, f"{self.runtime} cannot run it"):
-            calls = [self._bind(arrays) for arrays, _ in self._batches(feed)]
-        return calls[0] if len(calls) == 1 else lambda: [call() for call in calls]
+        """A call that runs the file on one batch, with every conversion done beforehand."""
+        return self.session.bind(self.stored_inputs(feed))
 
     def stored_inputs(self, feed: Feed) -> list[Array]:
         """The feed's first batch, in the order, layout and types that the file itself takes."""
         with blamed_on(self.path, "cannot take this input"):
-            return next(self._batches(feed))[0]
+            return self._stored(next(fitting_batches(self._checked(feed), self.inputs))[0])
 
-    def trace(self, feed: Feed) -> dict[str, Array]:
-        """Every real-valued intermediate tensor, dequantised, in the order of execution.
+    def tracer(self) -> Callable[[Feed], dict[str, Array]]:
+        """A call that gives every real-valued tensor. It holds them all while it is kept."""
+        trace = (onnx_tracer if self.path.suffix.lower() == ".onnx" else lite_tracer)(self.path)
 
-        A tensor that the file rounds is given after rounding, under the name that it had before:
-        `NAME#quantized` and `NAME@0231` both appear as `NAME`, in the source's layout.
-        """
-        with blamed_on(self.path, f"{self.runtime} cannot trace it"):
-            self._trace = self._trace or self._open_tracer()
-            parts = [(self._trace(arrays), share) for arrays, share in self._batches(feed)]
-        tensors = {name: _joined([(t[name], share) for t, share in parts]) for name in parts[0][0]}
-        # Our boundary tensors bear no mark of their layout in their names.
-        for slot in (*self.input_slots, *self.output_slots) if self.metadata else ():
-            if slot.stored.name in tensors:
-                tensors[slot.stored.name] = slot.in_source_layout(tensors[slot.stored.name])
-            if slot.pixels:
-                tensors[slot.stored.name] = slot.pixels.normalized(
-                    slot.pixels.raw(feed[slot.port.name])
-                )
-        return tensors
+        def trace_batch(batch: Feed) -> dict[str, Array]:
+            tensors = trace(self._stored(batch))
+            # Our boundary tensors bear no mark of their layout in their names.
+            for slot in (*self.input_slots, *self.output_slots) if self.metadata else ():
+                if (name := slot.stored.name) in tensors:
+                    tensors[name] = slot.in_source_layout(tensors[name])
+            return tensors
 
-    def stop_tracing(self) -> None:
-        """Free the session that traces, which holds every tensor."""
-        self._trace = None
+        return lambda feed: in_batches(trace_batch, self._checked(feed), self.inputs)
 
-    @abstractmethod
-    def placement(self) -> list[PlacedOp]: ...
+    def ranges(self) -> dict[str, Range]:
+        """What the codes of each rounded tensor can hold, under the names that a trace gives."""
+        onnx = self.path.suffix.lower() == ".onnx"
+        return (OnnxFile(self.path) if onnx else TfliteFile(self.path.read_bytes())).ranges()
 
-    @abstractmethod
-    def _bind(self, arrays: Sequence[Array]) -> Callable[[], Sequence[Array]]: ...
+    def _checked(self, feed: Feed) -> Feed:
+        return {spec.name: _checked(spec, feed) for spec in self.inputs}
 
-    @abstractmethod
-    def _open_tracer(self) -> Trace: ...
-
-    def _batches(self, feed: Feed) -> Iterator[tuple[list[Array], tuple[int, int]]]:
-        """Stored inputs that fit the file's batch size, with (real samples, batch size)."""
+    def _stored(self, batch: Feed) -> list[Array]:
         slots = sorted(self.input_slots, key=lambda slot: slot.position)
-        arrays = [_checked(slot.spec, feed) for slot in slots]
-        misfits = [
-            (len(array), size)
-            for slot, array in zip(slots, arrays, strict=True)
-            for size in slot.spec.shape[:1]
-            if isinstance(size, int) and size != len(array)
-        ]
-        if not misfits:
-            yield [slot.encode(a) for slot, a in zip(slots, arrays, strict=True)], (1, 1)
-            return
-        count, size = misfits[0]
-        for start in range(0, count, size):
-            rows = np.arange(start, start + size).clip(max=count - 1)
-            batch = [a[rows] if a.shape[:1] == (count,) else a for a in arrays]
-            stored = [slot.encode(a) for slot, a in zip(slots, batch, strict=True)]
-            yield stored, (min(size, count - start), size)
+        return [slot.encode(batch[slot.port.name]) for slot in slots]
 
 
 def _renamed(slots: Sequence[Slot], specs: Sequence[TensorSpec], side: str) -> list[Slot]:
@@ -159,12 +161,3 @@ def _checked(spec: TensorSpec, feed: Feed) -> Array:
             f"{list(array.shape)}. Give data of that shape."
         )
     return array
-
-
-def _joined(parts: Sequence[tuple[Array, tuple[int, int]]]) -> Array:
-    """Drop the rows that padding made, and join the batches."""
-    kept = [
-        array[: len(array) * real // size] if array.ndim and len(array) % size == 0 else array
-        for array, (real, size) in parts
-    ]
-    return kept[0] if len(kept) == 1 else np.concatenate([np.atleast_1d(a) for a in kept])

@@ -10,35 +10,14 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
-from edge8.exporters.errors import Edge8Error
-from edge8.exporters.runtimes.extras import require_for
-from edge8.exporters.runtimes.faults import blamed_on
-from edge8.exporters.runtimes.tflite_file import TfliteFile
+from edge8.exporters.errors import Edge8Error, blamed_on
+from edge8.exporters.targets.ethos import DEDICATED_MODES
+from edge8.exporters.targets.target import Board, Target
+from edge8.exporters.tflite.reader import TfliteFile
 
-NPU_OP = "ethos-u"
+NPU_OP = "ethos-u"  # the custom op that Vela writes
 RECORDS, RECORDS_AN_OP = 4096, 1024
-SHARED_MODES = ("Shared_Sram", "Sram_Only")
-DEDICATED_MODES = ("Dedicated_Sram", *(f"Dedicated_Sram_{size}KB" for size in (256, 384, 512)))
 WARNING = re.compile(r"^Warning [^\n]*? ofm: '(.*?)'\nReason: (.*?)(?:\n\n|\Z)", re.M | re.S)
-
-
-@dataclass(frozen=True)
-class Npu:
-    """`system` is a section of Vela's Arm/vela.ini. The first memory mode is the default."""
-
-    default_macs: int
-    macs: tuple[int, ...]
-    system: str
-    memory_modes: tuple[str, ...]
-
-
-NPUS = {
-    "ethos-u55": Npu(128, (32, 64, 128, 256), "Ethos_U55_High_End_Embedded", SHARED_MODES),
-    "ethos-u65": Npu(256, (256, 512), "Ethos_U65_High_End", DEDICATED_MODES + SHARED_MODES),
-    "ethos-u85": Npu(
-        256, (128, 256, 512, 1024, 2048), "Ethos_U85_SYS_DRAM_Low", DEDICATED_MODES + SHARED_MODES
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -47,7 +26,6 @@ class LayerCycles:
 
     name: str
     op: str
-    npu_op: str
     cycles: int
 
 
@@ -82,41 +60,30 @@ class VelaResult:
     cpu_ops: tuple[CpuOp, ...]
 
 
-def configuration(target: str, macs: int | None, memory_mode: str | None) -> tuple[str, str]:
-    """Vela's names for the accelerator and the memory mode. Cheap, so call it before long work."""
-    if target not in NPUS:
-        raise Edge8Error(f"{target!r} is not an Ethos-U. Choose from: {', '.join(NPUS)}.")
-    require_for(target)
-    npu = NPUS[target]
+def configuration(target: Target, board: Board) -> tuple[str, str, str]:
+    """Vela's names for the accelerator, the system and the memory mode. It is cheap."""
+    npu = target.npu
+    assert npu
+    target.require()
+    macs, memory_mode = board.macs, board.memory_mode
     if macs is not None and macs not in npu.macs:
         counts = ", ".join(map(str, npu.macs))
-        raise Edge8Error(f"no {target} has {macs} MACs. Choose from: {counts}.")
+        raise Edge8Error(f"no {target.name} has {macs} MACs. Choose from: {counts}.")
     modes = {mode.lower(): mode for mode in npu.memory_modes}
     wanted = (memory_mode or npu.memory_modes[0]).lower().replace("-", "_")
     if wanted not in modes:
         raise Edge8Error(
-            f"{target} has no memory mode {memory_mode!r}. "
+            f"{target.name} has no memory mode {memory_mode!r}. "
             f"Choose from: {', '.join(npu.memory_modes)}."
         )
-    return f"{target}-{macs or npu.default_macs}", modes[wanted]
+    return f"{target.name}-{macs or npu.default_macs}", npu.system, modes[wanted]
 
 
-def compile_for_ethos(
-    path: Path,
-    target: str,
-    macs: int | None,
-    memory_mode: str | None,
-    folder: Path,
-    max_ram: int | None = None,
-) -> VelaResult:
-    """Write `folder/STEM_vela.tflite`. None selects the default MAC count or memory mode.
-
-    To fit `max_ram`, Vela gives up as much speed as it must.
-    """
-    accelerator, mode = configuration(target, macs, memory_mode)
-    fast = ["--optimise", "Performance"]
+def compile_for_ethos(path: Path, target: Target, board: Board, folder: Path) -> VelaResult:
+    """Write `folder/STEM_vela.tflite`. To fit the board's RAM, Vela gives up the speed it must."""
+    fast, max_ram = ["--optimise", "Performance"], board.max_ram
     for goal in (fast, [*fast, "--arena-cache-size", str(max_ram)], ["--optimise", "Size"]):
-        result = _compile(path, accelerator, NPUS[target].system, mode, goal, folder)
+        result = _compile(path, *configuration(target, board), goal, folder)
         if max_ram is None or result.ram_bytes <= max_ram:
             break
     return result
@@ -184,9 +151,7 @@ def _layers(table: Path) -> tuple[LayerCycles, ...]:
     columns = header.split(",")
     rows = (dict(zip(columns, line.split(",", len(columns) - 1), strict=False)) for line in lines)
     return tuple(
-        LayerCycles(
-            row["Name"], row["Original Operator"], row["NNG Operator"], int(row["Op Cycles"])
-        )
+        LayerCycles(row["Name"], row["Original Operator"], int(row["Op Cycles"]))
         for row in rows
         if row.get("Target") == "NPU" and "Name" in row
     )

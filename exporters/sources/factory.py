@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from edge8.exporters.errors import Edge8Error
+from edge8.exporters.errors import Edge8Error, blamed_on
 from edge8.exporters.sources.module import open_module, unwrapped
-from edge8.exporters.sources.source import Source, blamed_on
+from edge8.exporters.sources.source import Source
 
 State = dict[str, torch.Tensor]
 

@@ -1,21 +1,17 @@
 """The checks that a graph must pass before any long work."""
 
 import math
-import re
 from collections.abc import Iterable, Iterator
 from functools import cache
 
 import onnx_ir as ir
 
 from edge8.exporters.errors import Edge8Error
+from edge8.exporters.ops.versions import QUANTIZED_OPS
 
 MAX_NODES = 200_000
 MAX_TENSOR_VALUES = 2**31
 
-QUANTIZED_OPS = re.compile(
-    r"(Dynamic)?Quantize.*|Dequantize.*|QLinear.*|.*Integer.*|Q(Gemm|Attention|MoE|Embed.*)"
-    r"|MatMul(NBits|Bnb4)|GatherBlockQuantized"
-)
 ALREADY_QUANTIZED = (
     "it is already quantised ({}). Give the float model; to measure a quantised file, use "
     "edge8 compare or edge8 profile."

@@ -13,9 +13,7 @@ from pathlib import Path
 
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.sources.onnx_file import open_onnx
-from edge8.exporters.sources.source import Captured, Source
-
-__all__ = ["Captured", "Source", "open_source"]
+from edge8.exporters.sources.source import Source
 
 KINDS = "an .onnx file, a .pt2 file, or package.module:factory"
 FACTORY = re.compile(r"(.+\.py|[\w.]+):[A-Za-z_][\w.]*")
@@ -55,8 +53,8 @@ def open_source(model: object, weights: str | os.PathLike[str] | None = None) ->
 def _open_object(model: object) -> Source:
     import torch
 
+    from edge8.exporters.sources.exported import open_program
     from edge8.exporters.sources.module import open_module
-    from edge8.exporters.sources.program import open_program
 
     if isinstance(model, torch.export.ExportedProgram):
         return open_program(model)

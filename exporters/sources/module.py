@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from edge8.exporters.boundary import Array, Feed
-from edge8.exporters.errors import Edge8Error
+from edge8.exporters.errors import Edge8Error, blamed_on
 from edge8.exporters.sources.limits import ALREADY_QUANTIZED, check_tensor_size
-from edge8.exporters.sources.source import Captured, Forward, Source, blamed_on
+from edge8.exporters.sources.source import Captured, Forward, Source
 from edge8.exporters.sources.standard import captured, standardize
 from edge8.exporters.sources.torch_graph import (
     REMEDY,
@@ -28,6 +28,7 @@ from edge8.exporters.sources.torch_graph import (
     named_tensors,
     to_array,
 )
+from edge8.exporters.sources.torch_internals import own_buffers
 
 CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
 
@@ -90,7 +91,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
     """The module inside torch.compile or a data-parallel wrapper."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrapped(module.module)
-    inner = module._modules.get("_orig_mod")
+    inner = dict(module.named_children()).get("_orig_mod")
     return module if inner is None else unwrapped(inner)
 
 
@@ -145,16 +146,16 @@ def _forward(module: nn.Module, accepts: Callable[[Feed], bool] = lambda _: True
 def _evaluating(module: nn.Module) -> Iterator[None]:
     """Evaluation mode for a while; then each part's own mode and buffers, and the random state."""
     modes = {part: part.training for part in module.modules()}
-    buffers = {part: dict(part._buffers) for part in modes}
+    buffers = {part: dict(own_buffers(part)) for part in modes}
     try:
         module.eval()
         for part, own in buffers.items():
-            part._buffers.update({k: b.clone() for k, b in own.items() if b is not None})
+            own_buffers(part).update({k: b.clone() for k, b in own.items() if b is not None})
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             yield
     finally:
         for part, mode in modes.items():  # parents first; `train` may do more than set the flag
-            part._buffers.update(buffers[part])
+            own_buffers(part).update(buffers[part])
             if part.training != mode:
                 part.train(mode)
 
@@ -162,7 +163,9 @@ def _evaluating(module: nn.Module) -> Iterator[None]:
 def _check_module(module: nn.Module) -> None:
     for path, part in module.named_modules():
         if re.match(r"torch\.ao\.nn\..*quantized", type(part).__module__):
-            raise Edge8Error(ALREADY_QUANTIZED.format(f"{path} is a {part._get_name()}"))
+            raise Edge8Error(
+                ALREADY_QUANTIZED.format(f"{path} is a quantised {type(part).__name__}")
+            )
         if isinstance(part, torch.jit.ScriptModule):
             raise Edge8Error("torch cannot export TorchScript. Give the module before scripting.")
     for path, tensor in (*module.named_parameters(), *module.named_buffers()):

@@ -7,11 +7,11 @@ import onnx
 import onnx_ir as ir
 
 from edge8.exporters.boundary import Feed
-from edge8.exporters.errors import Edge8Error
+from edge8.exporters.errors import Edge8Error, blamed_on
 from edge8.exporters.runtimes.open import open_file
 from edge8.exporters.sources.limits import check_node_count, check_nodes
 from edge8.exporters.sources.opset import OPSET
-from edge8.exporters.sources.source import Captured, Source, blamed_on, digest_files
+from edge8.exporters.sources.source import Captured, Source, digest_files
 from edge8.exporters.sources.standard import IR_VERSION, captured, specs, standardize
 from edge8.exporters.sources.tensors import attach_data
 

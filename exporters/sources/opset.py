@@ -5,13 +5,12 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from edge8.exporters.errors import Edge8Error
+from edge8.exporters.ops.versions import CHANGED_SINCE_18
 from edge8.exporters.sources.source import silenced
 
 OPSET = 21
 OLDEST_OPSET = 11
 
-# The other ops have only gained types and optional attributes.
-CHANGED_SINCE_18 = ("DFT", "GridSample", "GroupNormalization")
 # Newer ops that the standard defines without a body.
 BODIES = {
     "Expm1": "e = Exp(x) y = Sub(e, one)",

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._export.serde import schema, serialize
 from torch.export.pt2_archive import PT2ArchiveReader
 
-from edge8.exporters.errors import Edge8Error
+from edge8.exporters.errors import Edge8Error, blamed_on
+from edge8.exporters.sources.exported import open_program
 from edge8.exporters.sources.limits import ALREADY_QUANTIZED, check_node_count, check_tensor_size
-from edge8.exporters.sources.program import open_program
-from edge8.exporters.sources.source import Source, blamed_on
+from edge8.exporters.sources.source import Source
+from edge8.exporters.sources.torch_internals import deserialize, is_dispatched, scalar_type
 
 OTHER_CALLS = re.compile(
     r"_operator\.(getitem|add|sub|mul|truediv|floordiv|mod|pow|neg|pos|eq|ne|lt|le|gt|ge|and_|or_)"
@@ -41,11 +41,7 @@ def open_pt2(path: Path) -> Source:
     with blamed_on(path, damaged, "Copy or export it again."):
         archive = PT2ArchiveReader(str(path))
         graph = _vetted_program(json.loads(archive.read_bytes("models/model.json")))
-        program = serialize.ExportedProgramDeserializer().deserialize(
-            serialize._dict_to_dataclass(schema.ExportedProgram, graph),
-            _tensors(archive, "weights"),
-            _tensors(archive, "constants"),
-        )
+        program = deserialize(graph, _tensors(archive, "weights"), _tensors(archive, "constants"))
     return open_program(program, path)
 
 
@@ -67,7 +63,7 @@ def _tensors(archive: PT2ArchiveReader, kind: str) -> dict[str, torch.Tensor]:
         meta = entry["tensor_meta"]
         sizes, strides = ([axis["as_int"] for axis in meta[key]] for key in ("sizes", "strides"))
         check_tensor_size(name, sizes)
-        dtype = serialize.deserialize_scalar_type(meta["dtype"])
+        dtype = scalar_type(meta["dtype"])
         data = bytearray(archive.read_bytes(f"data/{kind}/{entry['path_name']}"))
         flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
         tensor = flat.as_strided(sizes, strides, meta["storage_offset"]["as_int"])
@@ -130,7 +126,7 @@ def _operator(target: str) -> str:
         raise Edge8Error(ALREADY_QUANTIZED.format(f"it calls {target[:80]!r}"))
     # The dispatcher's ops compute on tensors, but for one. TorchScript's, also in aten, do more.
     op = re.fullmatch(r"torch\.ops\.(aten|prims)\.(?!from_file)(\w+)\.(\w+)", target)
-    if op and torch._C._dispatch_has_kernel(f"{op[1]}::{op[2]}.{op[3]}".removesuffix(".default")):
+    if op and is_dispatched(f"{op[1]}::{op[2]}.{op[3]}".removesuffix(".default")):
         return target
     if OTHER_CALLS.fullmatch(target):
         return target

@@ -2,9 +2,6 @@
 
 import hashlib
 import logging
-import re
-import sysconfig
-import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +11,6 @@ from pathlib import Path
 import onnx_ir as ir
 
 from edge8.exporters.boundary import Array, Feed, TensorSpec
-from edge8.exporters.errors import Edge8Error
 
 
 @dataclass(frozen=True)
@@ -76,19 +72,6 @@ def digest_files(files: Iterable[Path]) -> str:
 
 
 @contextmanager
-def blamed_on(what: object, failure: str, remedy: str) -> Iterator[None]:
-    """Name `what` in our own errors, and make one line of whatever a library or a user raises."""
-    try:
-        yield
-    except Edge8Error as fault:
-        raise Edge8Error(f"{what}: {fault}") from fault
-    except (PermissionError, MemoryError):
-        raise
-    except Exception as fault:
-        raise Edge8Error(f"{what}: {failure} ({_root_cause(fault)}). {remedy}") from fault
-
-
-@contextmanager
 def silenced() -> Iterator[None]:
     """Libraries log and warn about their own workings, which the user cannot act on."""
     before = logging.root.manager.disable
@@ -98,17 +81,3 @@ def silenced() -> Iterator[None]:
             yield
     finally:
         logging.disable(before)
-
-
-def _root_cause(fault: BaseException) -> str:
-    """The innermost message, and the last line of the user's own code that led to it."""
-    while fault.__cause__:
-        fault = fault.__cause__
-    message = re.sub(r"\x1b\[[\d;]*m", "", str(fault)).strip().partition("\n")[0]
-    message = message[:200].rstrip(".") or type(fault).__name__
-    libraries = [sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")]
-    for frame, line in reversed(list(traceback.walk_tb(fault.__traceback__))):
-        file, package = frame.f_code.co_filename, frame.f_globals.get("__name__", "edge8.")
-        if not file.startswith(("<", *libraries)) and not package.startswith("edge8."):
-            return f"{message}, at {Path(file).name} line {line}"
-    return message

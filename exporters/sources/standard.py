@@ -11,7 +11,8 @@ from onnx_ir.passes import common
 
 from edge8.exporters.boundary import Array, Feed, TensorSpec
 from edge8.exporters.errors import Edge8Error
-from edge8.exporters.runtimes.open import Runner, open_file
+from edge8.exporters.runtimes.open import open_file
+from edge8.exporters.runtimes.runner import Runner
 from edge8.exporters.sources.limits import check_tensor_size
 from edge8.exporters.sources.opset import convert_opset
 from edge8.exporters.sources.source import Captured

@@ -5,21 +5,19 @@ import gc
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
-from functools import cache
 from io import StringIO
 from typing import Any
 
 import onnx_ir as ir
 import torch
-from torch.onnx._internal.exporter import _core, _registration
 
 from edge8.exporters.boundary import Array
 from edge8.exporters.sources.limits import check_nodes
 from edge8.exporters.sources.nearest import pin_nearest_rows
-from edge8.exporters.sources.opset import OPSET
 from edge8.exporters.sources.source import silenced
 from edge8.exporters.sources.standard import axis_name
 from edge8.exporters.sources.tensors import map_tensors, values
+from edge8.exporters.sources.torch_internals import export_unoptimized
 
 UNEXPORTABLE = "torch cannot export it"
 REMEDY = (
@@ -33,17 +31,8 @@ def export_graph(
     arguments: tuple[torch.Tensor, ...] = (),
     dynamic_shapes: Any = None,
 ) -> ir.Model:
-    """torch.onnx.export without its optimiser, which changes results, and with one registry."""
     with _quick_and_quiet():
-        graph = _core.export(
-            model,
-            arguments,
-            dynamic_shapes=dynamic_shapes,
-            registry=_registry(),
-            opset_version=OPSET,
-            optimize=False,
-            verbose=False,
-        ).model
+        graph = export_unoptimized(model, arguments, dynamic_shapes)
     check_nodes(graph)
     pin_nearest_rows(graph.graph)
     # The exported tensors share memory with the module, which its user may go on training.
@@ -108,11 +97,6 @@ def name_boundary(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]
 def to_array(tensor: torch.Tensor) -> Array:
     tensor = tensor.detach().cpu()
     return (tensor.float() if tensor.is_floating_point() else tensor).numpy().copy()
-
-
-@cache
-def _registry() -> _registration.ONNXRegistry:
-    return _registration.ONNXRegistry.from_torchlib(OPSET)
 
 
 @contextmanager

@@ -6,23 +6,57 @@ ratios within a target matter. Choices read these tables and never a clock, so t
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import Enum, auto
+from importlib.util import find_spec
 
-from edge8.exporters.encoding import Encoding
-
-# The encodings that softmax kernels write, by their number of bits.
-PROBABILITIES = {8: Encoding(1 / 256, -128), 16: Encoding(1 / 32768, 0, 16)}
+from edge8.exporters.errors import Edge8Error
+from edge8.exporters.plan.formats import FLOAT, INT16, Kernel
 
 
-class Kernel(StrEnum):
-    """How a node computes."""
+class Runtime(Enum):
+    """What runs a target's file on this machine."""
 
-    INT8 = "int8"
-    INT8_TO_FLOAT = "int8, float result"
-    DYNAMIC = "dynamic int8"
-    INT16 = "int16"
-    INT8_WEIGHTS = "float, int8 weights"
-    FLOAT = "float"
+    ORT = auto()
+    QNN = auto()
+    XNNPACK = auto()
+    BUILTIN = auto()  # LiteRT's own kernels
+    MICRO = auto()
+
+
+@dataclass(frozen=True)
+class Extra:
+    """An optional toolchain: its name for pip, its module, and what users call it."""
+
+    name: str
+    module: str
+    title: str
+
+    @property
+    def installed(self) -> bool:
+        return find_spec(self.module) is not None
+
+    @property
+    def command(self) -> str:
+        return f'pip install "edge8[{self.name}]"'
+
+
+@dataclass(frozen=True)
+class Ethos:
+    """`system` is a section of Vela's Arm/vela.ini. The first memory mode is the default."""
+
+    default_macs: int
+    macs: tuple[int, ...]
+    system: str
+    memory_modes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Board:
+    """What the user says of the device. None is the target's default, or no limit."""
+
+    macs: int | None = None
+    memory_mode: str | None = None
+    max_ram: int | None = None
 
 
 @dataclass(frozen=True)
@@ -45,44 +79,50 @@ class Target:
 
     name: str
     description: str
-    suffix: str
+    runtime: Runtime
     # By kind of layer: linear, pointwise, conv, depthwise, transposed, embedding.
     layers: LayerCosts
     # The time for each element, by op. Any op can be wide in float; "*" prices the unlisted.
     narrow: Mapping[str, float]
     wide: Mapping[str, float]
-    # The time for each element, by integer form of activation (see `forms`).
+    # The time for each element, by integer form of activation (see `plan.forms`).
     narrow_forms: Mapping[str, float]
     wide_forms: Mapping[str, float] = field(default_factory=dict)
     conversion: float = 0.1
     wide_bits: int | None = None
+    # Whether it is a small device, which has no float even at the boundary.
     integer_boundary: bool = False
-    # Whether an ONNX file must lose its dynamic axes, and the provider that it is meant for.
-    fixed_shapes: bool = False
-    provider: str | None = None
-    # Whether the file is also written as C source, for firmware.
-    c_array: bool = False
+    extra: Extra | None = None
+    npu: Ethos | None = None
     # The significant bits that the hardware keeps of a layer's requantisation factor, if few.
     multiplier_bits: int | None = None
     # Without VNNI, x86 adds pairs of uint8 × int8 products in 16 bits, which can saturate.
     saturating_pairs: bool = False
     # An NPU fetches weights while it computes, so a layer takes the longer of the two times.
     streams_weights: bool = False
-    # Ways to spell an op that are faster here than its own kernel (see the planner's SPELLINGS).
-    spellings: tuple[str, ...] = ()
     # By default a plan takes the time that it needs to reach this noise, and may take this many
     # times the fastest plan's time to do better.
     good_noise: float = 10**-1.8
     spare_time: float = 1.1
-    # Names in `edge8.exporters.rewrites`, applied to the finished plan.
+    # Names from `plan.rewrites.finish`, and of the ops' forms in order of preference.
     rewrites: tuple[str, ...] = ()
+    spellings: tuple[str, ...] = ()
 
+    @property
+    def suffix(self) -> str:
+        return ".onnx" if self.runtime in (Runtime.ORT, Runtime.QNN) else ".tflite"
 
-def each(cost: float, ops: str) -> dict[str, float]:
-    return dict.fromkeys(ops.split(), cost)
+    @property
+    def fixed_shapes(self) -> bool:
+        return self.runtime != Runtime.ORT
 
+    @property
+    def wide_kernel(self) -> Kernel:
+        return INT16 if self.wide_bits else FLOAT
 
-RESHAPES = "Identity Reshape Flatten Squeeze Unsqueeze"
-NORMS = "LayerNormalization RMSNorm GroupNormalization InstanceNormalization"
-DENSE = ("linear", "pointwise", "conv", "transposed")
-COPIES = "Transpose Slice Split Gather Expand Tile DepthToSpace Concat Resize"
+    def require(self) -> None:
+        if self.extra and not self.extra.installed:
+            raise Edge8Error(
+                f"the target {self.name} needs {self.extra.title}, which is not installed. "
+                f"Run: {self.extra.command}"
+            )

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
-from edge8.reports.health.record import Finding, Layer
+from edge8.reports.health.record import LayerHealth, Symptom
 
 DEAD_SHARE = 0.25
 # On fewer samples than this, a channel that fires seldom cannot be told from a dead one.
@@ -17,9 +17,9 @@ OUTLIER_ALARM = 16.0
 HARD_SQNR = 20.0
 
 
-def judge(layers: Sequence[Layer], samples: int) -> Iterator[Finding]:
+def judge(layers: Sequence[LayerHealth], samples: int) -> Iterator[Symptom]:
     if broken := next((layer for layer in layers if not layer.finite), None):
-        yield Finding(
+        yield Symptom(
             "not finite",
             broken.name,
             "is the first layer whose values overflow or are NaN",
@@ -40,10 +40,10 @@ def judge(layers: Sequence[Layer], samples: int) -> Iterator[Finding]:
         yield from _difficulty(layer)
 
 
-def _dead(layer: Layer, samples: int) -> Iterator[Finding]:
+def _dead(layer: LayerHealth, samples: int) -> Iterator[Symptom]:
     dead, certain = len(layer.dead_channels), samples >= ENOUGH_SAMPLES
     if layer.channels and dead >= DEAD_SHARE * layer.channels:
-        yield Finding(
+        yield Symptom(
             "dead channels",
             layer.name,
             f"has {dead} of {layer.channels} channels ({dead / layer.channels:.0%}) dead on every "
@@ -55,9 +55,9 @@ def _dead(layer: Layer, samples: int) -> Iterator[Finding]:
         )
 
 
-def _saturated(layer: Layer) -> Iterator[Finding]:
+def _saturated(layer: LayerHealth) -> Iterator[Symptom]:
     if (layer.saturated or 0) > SATURATED_SHARE:
-        yield Finding(
+        yield Symptom(
             "saturated",
             layer.name,
             f"has {layer.saturated:.0%} of its inputs where {layer.op} is flat",
@@ -66,13 +66,13 @@ def _saturated(layer: Layer) -> Iterator[Finding]:
         )
 
 
-def _variance_drift(layers: Sequence[Layer]) -> Iterator[Finding]:
+def _variance_drift(layers: Sequence[LayerHealth]) -> Iterator[Symptom]:
     """Only drift that lasts to the end counts: a side branch may have a scale of its own."""
     for op in dict.fromkeys(layer.op for layer in layers):
         alike = [layer for layer in reversed(layers) if layer.op == op]
         if drifted := [*takewhile(_has_drifted, alike)]:
             first, last = drifted[-1], drifted[0]
-            yield Finding(
+            yield Symptom(
                 "variance drift",
                 first.name,
                 f"has {first.variance_drift:.2g} times the variance of the first {op}"
@@ -81,23 +81,23 @@ def _variance_drift(layers: Sequence[Layer]) -> Iterator[Finding]:
             )
 
 
-def _has_drifted(layer: Layer) -> bool:
+def _has_drifted(layer: LayerHealth) -> bool:
     return not 1 / VARIANCE_DRIFT < (layer.variance_drift or 1) < VARIANCE_DRIFT
 
 
-def _mean_drift(layer: Layer) -> Iterator[Finding]:
+def _mean_drift(layer: LayerHealth) -> Iterator[Symptom]:
     if (
         offset := abs(layer.mean or 0) / math.sqrt(layer.variance or math.inf)
     ) > MEAN_OVER_DEVIATION:
         message = f"has a mean of {layer.mean:.3g}, {offset:.0f} standard deviations from zero"
-        yield Finding("mean drift", layer.name, message, "Centre the data, and check the biases.")
+        yield Symptom("mean drift", layer.name, message, "Centre the data, and check the biases.")
 
 
-def _outliers(layer: Layer) -> Iterator[Finding]:
+def _outliers(layer: LayerHealth) -> Iterator[Symptom]:
     if (ratio := layer.outlier_ratio or 0) > OUTLIER_ALARM:
         channels = layer.outlier_channels
         listed = ", ".join(map(str, channels[:4])) + " and more" * (len(channels) > 4)
-        yield Finding(
+        yield Symptom(
             "outlier channels",
             layer.name,
             f"peaks at {ratio:.0f} times its median channel, in channel"
@@ -106,9 +106,9 @@ def _outliers(layer: Layer) -> Iterator[Finding]:
         )
 
 
-def _difficulty(layer: Layer) -> Iterator[Finding]:
+def _difficulty(layer: LayerHealth) -> Iterator[Symptom]:
     if layer.int8_sqnr is not None and layer.int8_sqnr < HARD_SQNR:
-        yield Finding(
+        yield Symptom(
             "hard for int8",
             layer.name,
             f"would by itself hold the output to an estimated {layer.int8_sqnr:.0f} dB in int8",
@@ -116,11 +116,11 @@ def _difficulty(layer: Layer) -> Iterator[Finding]:
         )
 
 
-def _vanishing(layers: Sequence[Layer]) -> Iterator[Finding]:
+def _vanishing(layers: Sequence[LayerHealth]) -> Iterator[Symptom]:
     """Only a starved run from the input counts: a side branch may be meant to get little."""
     if starved := [*takewhile(_is_starved, layers)]:
         first, others = starved[0], len(starved) - 1
-        yield Finding(
+        yield Symptom(
             "vanishing gradient",
             first.name,
             f"gets {first.gradient:.1g} of the strongest layer's gradient"
@@ -129,5 +129,5 @@ def _vanishing(layers: Sequence[Layer]) -> Iterator[Finding]:
         )
 
 
-def _is_starved(layer: Layer) -> bool:
+def _is_starved(layer: LayerHealth) -> bool:
     return layer.gradient is not None and layer.gradient < VANISHED_GRADIENT

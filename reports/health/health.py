@@ -4,8 +4,8 @@ import json
 from dataclasses import asdict, dataclass
 
 from edge8.reports.health import text
-from edge8.reports.health.record import Finding, Layer
-from edge8.reports.text import printable
+from edge8.reports.health.record import LayerHealth, Symptom
+from edge8.reports.render.terminal import counted, printable
 
 FORMAT, VERSION = "edge8 inspection", 1
 
@@ -17,23 +17,23 @@ class Health:
     model: str
     samples: int
     int8_sqnr: float | None
-    layers: tuple[Layer, ...]
-    findings: tuple[Finding, ...]
+    layers: tuple[LayerHealth, ...]
+    findings: tuple[Symptom, ...]
 
     @property
-    def alarms(self) -> tuple[Finding, ...]:
+    def alarms(self) -> tuple[Symptom, ...]:
         return tuple(finding for finding in self.findings if finding.alarm)
 
     @property
     def ok(self) -> bool:
         return not self.alarms
 
-    def __getitem__(self, name: str) -> Layer:
+    def __getitem__(self, name: str) -> LayerHealth:
         return {layer.name: layer for layer in self.layers}[name]
 
     def __str__(self) -> str:
-        alarms = _counted(len(self.alarms), "alarm") if self.alarms else "no alarm"
-        scope = f"{_counted(len(self.layers), 'layer')}, on {_counted(self.samples, 'sample')}"
+        alarms = counted(len(self.alarms), "alarm") if self.alarms else "no alarm"
+        scope = f"{counted(len(self.layers), 'layer')}, on {counted(self.samples, 'sample')}"
         lines = [printable(f"{self.model}: {alarms} in {scope}."), ""]
         lines += text.table(self.layers, self.findings)
         if self.int8_sqnr is not None:
@@ -45,7 +45,3 @@ class Health:
     def to_json(self) -> str:
         record = {"format": FORMAT, "version": VERSION, "ok": self.ok, **asdict(self)}
         return json.dumps(record, indent=1, allow_nan=False) + "\n"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

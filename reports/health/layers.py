@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from edge8.exporters.graph.function import function_of
 from edge8.exporters.graph.nodes import name_of, op_of
-from edge8.reports.health.record import Layer
-from edge8.reports.health.tally import Tally
+from edge8.exporters.ops.function import function_of
+from edge8.reports.health.record import LayerHealth
+from edge8.reports.health.sums import Sums
 
 # A channel whose slope never passes this is out in a flat tail.
 DEAD_SLOPE = 1e-3
@@ -18,8 +18,8 @@ OUTLIER_RATIO = 8.0
 
 
 def describe_layers(
-    tallies: Sequence[Tally], sqnr: Mapping[str, float], samples: int
-) -> list[Layer]:
+    tallies: Sequence[Sums], sqnr: Mapping[str, float | None], samples: int
+) -> list[LayerHealth]:
     """`sqnr` is by the name of a site's tensor."""
     tallies = [tally for tally in tallies if tally.count]
     energies = [tally.gradient_energy for tally in tallies]
@@ -30,14 +30,20 @@ def describe_layers(
 
 
 def _describe(
-    tally: Tally, first: Tally | None, strongest: float, sqnr: Mapping[str, float], samples: int
-) -> Layer:
+    tally: Sums,
+    first: Sums | None,
+    strongest: float,
+    sqnr: Mapping[str, float | None],
+    samples: int,
+) -> LayerHealth:
     site, tensor = tally.site, name_of(tally.site.value)
     if not tally.finite:
-        return Layer(site.name, tensor, site.op, site.is_activation, site.is_output, finite=False)
+        return LayerHealth(
+            site.name, tensor, site.op, site.is_activation, site.is_output, finite=False
+        )
     dead = _dead(tally, samples)
     ratios = _peak_ratios(tally, dead)
-    return Layer(
+    return LayerHealth(
         site.name,
         tensor,
         site.op,
@@ -59,7 +65,7 @@ def _describe(
     )
 
 
-def _dead(tally: Tally, samples: int) -> Tensor:
+def _dead(tally: Sums, samples: int) -> Tensor:
     if tally.extremes is None:
         return torch.zeros(0, dtype=torch.bool)
     negated_low, high, steepest = tally.extremes
@@ -70,7 +76,7 @@ def _dead(tally: Tally, samples: int) -> Tensor:
     return dead & tally.site.is_activation
 
 
-def _peak_ratios(tally: Tally, dead: Tensor) -> Tensor:
+def _peak_ratios(tally: Sums, dead: Tensor) -> Tensor:
     """Each channel's largest magnitude, over that of the median live channel."""
     if tally.extremes is not None:
         peaks = tally.extremes[:2].amax(0).double()
@@ -80,7 +86,7 @@ def _peak_ratios(tally: Tally, dead: Tensor) -> Tensor:
     return torch.zeros(0)
 
 
-def _variance(tally: Tally) -> float:
+def _variance(tally: Sums) -> float:
     return tally.deviations / tally.count
 
 

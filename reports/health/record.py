@@ -18,7 +18,7 @@ Kind = Literal[
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerHealth:
     """A figure that does not apply to the layer, or is not finite, is None."""
 
     name: str
@@ -43,7 +43,7 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Finding:
+class Symptom:
     """One that is no `alarm` is only worth knowing: it is probably meant, or not yet certain."""
 
     kind: Kind

@@ -7,6 +7,7 @@ import onnx_ir as ir
 from edge8.exporters.graph.nodes import (
     attributes,
     constant,
+    is_live,
     module_of,
     name_of,
     op_of,
@@ -15,14 +16,15 @@ from edge8.exporters.graph.nodes import (
     rank,
     sole_reader,
 )
-from edge8.exporters.graph.ops import is_layer
-from edge8.reports.health.record import Finding
-from edge8.reports.health.sites import MOVES
+from edge8.exporters.ops.entry import Trait
+from edge8.exporters.ops.layers import is_layer
+from edge8.exporters.ops.table import has
+from edge8.reports.health.record import Symptom
 
 
-def structural_findings(graph: ir.Graph) -> Iterator[Finding]:
+def structural_findings(graph: ir.Graph) -> Iterator[Symptom]:
     for node in graph:
-        if op_of(node) in ("Softmax", "LogSoftmax"):
+        if has(node, Trait.SOFTMAX):
             yield from _softmax_twice(node)
         elif _is_dense(node):
             yield from _stacked_linear(node)
@@ -32,13 +34,13 @@ def _label(node: ir.Node) -> str:
     return module_of(node) or name_of(node)
 
 
-def _softmax_twice(second: ir.Node) -> Iterator[Finding]:
+def _softmax_twice(second: ir.Node) -> Iterator[Symptom]:
     *between, first = _upstream(second)
     if first is None or op_of(first) != "Softmax":
         return
     # One along rows and then one along columns is a known way to match two sets.
     across = not between and _softmax_axis(first) != _softmax_axis(second)
-    yield Finding(
+    yield Symptom(
         "softmax twice",
         _label(second),
         f"reads the probabilities of {_label(first)}" + " along another axis" * across,
@@ -51,7 +53,7 @@ def _softmax_axis(node: ir.Node) -> int:
     return int(attributes(node).get("axis", -1)) % (rank(operand(node)) or 1 << 8)
 
 
-def _stacked_linear(second: ir.Node) -> Iterator[Finding]:
+def _stacked_linear(second: ir.Node) -> Iterator[Symptom]:
     path = _upstream(second)
     first = path[-1]
     if first is None or not _is_dense(first):
@@ -63,7 +65,7 @@ def _stacked_linear(second: ir.Node) -> Iterator[Finding]:
     if middle != taken:
         return
     bottleneck = middle < min(inputs, outputs)
-    yield Finding(
+    yield Symptom(
         "stacked linear",
         _label(second),
         f"follows {_label(first)} with no activation between ({inputs} to {middle} to {outputs} "
@@ -76,11 +78,9 @@ def _stacked_linear(second: ir.Node) -> Iterator[Finding]:
 def _upstream(node: ir.Node) -> list[ir.Node | None]:
     """The nodes before this one that only move or rescale its input, and the one before them."""
     before = next((v.producer() for v in node.inputs if v and constant(v) is None), None)
-    op = op_of(before)
-    scales = (
-        before and op in ("Add", "Sub", "Mul") and any(v.const_value for v in before.inputs if v)
-    )
-    return [before, *_upstream(before)] if before and (op in MOVES or scales) else [before]
+    scales = before and has(before, Trait.ARITHMETIC) and not all(map(is_live, before.inputs))
+    passes = scales or has(before, Trait.MOVES)
+    return [before, *_upstream(before)] if before and passes else [before]
 
 
 def _is_dense(node: ir.Node) -> bool:

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from edge8.reports.health.record import Finding, Layer
-from edge8.reports.text import aligned, printable
+from edge8.reports.health.record import LayerHealth, Symptom
+from edge8.reports.render.terminal import aligned, printable
 
 HEADER = "layer,op,dead,saturated,zeros,mean,std,slope,gradient,outlier,int8 dB"
 MOST_ROWS = 40
@@ -12,7 +12,7 @@ MOST_OF_A_KIND = 5
 LONGEST_NAME = 36
 
 
-def table(layers: Sequence[Layer], findings: Sequence[Finding]) -> Iterator[str]:
+def table(layers: Sequence[LayerHealth], findings: Sequence[Symptom]) -> Iterator[str]:
     """Every layer; or, of many, those with findings and then activations spread along the model."""
     named = {finding.layer for finding in findings}
     chosen = list(layers)
@@ -27,7 +27,7 @@ def table(layers: Sequence[Layer], findings: Sequence[Finding]) -> Iterator[str]
         yield f"{len(chosen)} of {len(layers)} layers are shown; the JSON has them all."
 
 
-def remarks(findings: Sequence[Finding]) -> Iterator[str]:
+def remarks(findings: Sequence[Symptom]) -> Iterator[str]:
     for kind, alarm in dict.fromkeys((finding.kind, finding.alarm) for finding in findings):
         alike = [finding for finding in findings if (finding.kind, finding.alarm) == (kind, alarm)]
         yield f"\n{'ALARM' if alarm else 'Note'}: {kind}"
@@ -37,11 +37,11 @@ def remarks(findings: Sequence[Finding]) -> Iterator[str]:
         yield f"  {alike[0].remedy}"
 
 
-def _spread(layers: Sequence[Layer], count: int) -> set[str]:
+def _spread(layers: Sequence[LayerHealth], count: int) -> set[str]:
     return {layers[i * len(layers) // count].name for i in range(count)} if layers else set()
 
 
-def _row(layer: Layer) -> list[str]:
+def _row(layer: LayerHealth) -> list[str]:
     def cell(number: float | None, style: str, unit: str = "") -> str:
         return "-" if number is None else f"{number:{style}}{unit}"
 

@@ -10,15 +10,17 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from edge8.exporters.errors import Edge8Error
-from edge8.exporters.runtimes.faults import blamed_on
-from edge8.exporters.runtimes.tflite_file import TfliteFile
+from edge8.exporters.errors import Edge8Error, blamed_on
+from edge8.exporters.runtimes.session import KernelTime, Settings
+from edge8.exporters.tflite.reader import TfliteFile
 from edge8.reports.profiling.benchmark_log import BenchmarkLog
 from edge8.reports.profiling.device import Device
-from edge8.reports.profiling.job import Item, Settings
-from edge8.reports.profiling.probe import last_words
-from edge8.reports.profiling.results import FileProfile, Machine, OpTime, Profile, ran_on
-from edge8.reports.profiling.timing import Latency, in_rounds
+from edge8.reports.profiling.item import Item
+from edge8.reports.profiling.machine import Machine, ran_on
+from edge8.reports.profiling.results import FileProfile, Profile
+from edge8.reports.profiling.rounds import in_rounds
+from edge8.reports.profiling.script import last_words
+from edge8.reports.profiling.timing import Latency, latencies
 
 ADDRESS = re.compile(r"adb(?:://(?P<serial>[\w\[][\w.:\[\]%-]*)?)?", re.ASCII)
 SCRATCH = "/data/local/tmp"
@@ -67,10 +69,10 @@ class AdbDevice(Device):
             commands = self._install(items, settings, folder)
             pairs = list(zip(items, commands, strict=True))
             measures = [partial(self._one_run, *pair) for pair in pairs]
-            latencies = in_rounds(measures, settings.seconds, FEWEST_ROUNDS)
+            times = latencies(in_rounds(measures, settings.seconds, FEWEST_ROUNDS))
             files = [
                 self._file_profile(*pair, latency, settings.delegate)
-                for pair, latency in zip(pairs, latencies, strict=True)
+                for pair, latency in zip(pairs, times, strict=True)
             ]
         finally:
             with suppress(Edge8Error):  # an unplugged device has raised already
@@ -122,9 +124,9 @@ class AdbDevice(Device):
         for row in rows:
             if row.node is not None and row.node < len(placed) and placed[row.node].op == row.op:
                 on_cpu.add(row.node)
-                ops.append(OpTime(placed[row.node].name, row.op, row.ms, False))
+                ops.append(KernelTime(placed[row.node].name, row.op, row.ms, False))
             else:
-                ops.append(OpTime("", row.op, row.ms, True))
+                ops.append(KernelTime("", row.op, row.ms, True))
         taken = any(op.delegated for op in ops)
         left = len(on_cpu) if taken else len(placed)
         return FileProfile(

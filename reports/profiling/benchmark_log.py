@@ -20,7 +20,7 @@ ROW = re.compile(
 
 
 @dataclass(frozen=True)
-class Row:
+class KernelRow:
     """A kernel in the op profile. `node` is an op's index, unless the kernel is a delegate's."""
 
     op: str
@@ -34,7 +34,7 @@ class BenchmarkLog:
     first_run_ms: float
     mean_ms: float
     memory_mb: float | None
-    rows: list[Row]
+    rows: list[KernelRow]
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -51,7 +51,7 @@ class BenchmarkLog:
         regular = text.partition("Operator-wise Profiling Info for Regular Benchmark Runs")[2]
         table = regular.partition("Run Order")[2].partition("Top by Computation Time")[0]
         rows = [
-            Row(
+            KernelRow(
                 row["op"],
                 float(row["ms"]) * max(int(row["calls"]), 1),
                 int(row["node"]) if row["node"] else None,

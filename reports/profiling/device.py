@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 
+from edge8.exporters.runtimes.session import Settings
 from edge8.reports.profiling.bundle import run_here
-from edge8.reports.profiling.job import Item, Settings
+from edge8.reports.profiling.item import Item
 from edge8.reports.profiling.results import Profile
 
 
@@ -26,5 +27,4 @@ class ThisMachine(Device):
         """It is always there."""
 
     def profile(self, items: list[Item], settings: Settings) -> Profile:
-        record = run_here("whole_profile", items, settings)
-        return Profile.from_dict({"device": self.address, **record})
+        return Profile.of(self.address, run_here("whole_profile", items, settings))

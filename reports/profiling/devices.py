@@ -8,10 +8,12 @@ from edge8.exporters.boundary import Feed
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.progress import track
 from edge8.exporters.runtimes.open import check_model_file, open_file
+from edge8.exporters.runtimes.session import Settings
+from edge8.exporters.targets.catalogue import GENERAL
 from edge8.reports.profiling.device import Device, ThisMachine
-from edge8.reports.profiling.job import Item, Settings
-from edge8.reports.profiling.latency import item_with_inputs
+from edge8.reports.profiling.item import Item
 from edge8.reports.profiling.results import Profile
+from edge8.reports.profiling.timing import item_with_inputs
 
 LONGEST_SECONDS, MOST_THREADS = 3600, 1024
 
@@ -65,8 +67,7 @@ def _item(path: Path, feed: Feed | None, inputs: Path) -> Item:
     if feed is None:
         return Item(str(path), str(path))
     # Only the boundary is wanted here, so no NPU's toolchain need open the file.
-    target = "onnxruntime" if path.suffix.lower() == ".onnx" else "litert"
-    return item_with_inputs(open_file(path, target=target), feed, inputs)
+    return item_with_inputs(open_file(path, target=GENERAL[path.suffix.lower()].name), feed, inputs)
 
 
 def _check(paths: Sequence[Path], device: Device, settings: Settings) -> None:

@@ -1,4 +1,4 @@
-"""The machine that a profile is taken on. Part of the device probe."""
+"""The machine that a profile is taken on. Runs on devices too."""
 
 from __future__ import annotations
 
@@ -6,9 +6,28 @@ import os
 import platform
 import re
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
-from edge8.reports.profiling.results import Machine
+
+@dataclass(frozen=True)
+class Machine:
+    processor: str
+    cores: int | None
+    system: str
+    governor: str | None = None
+    temperature_c: float | None = None
+
+
+def ran_on(accelerator: str | None, taken: bool, left: int) -> str:
+    """Names the accelerator alone only if no op is `left` on the CPU."""
+    if accelerator is None:
+        return "CPU"
+    if not taken:
+        return f"CPU ({accelerator} took no op)"
+    if left:
+        return f"{accelerator} and CPU ({left} {'op' if left == 1 else 'ops'} on the CPU)"
+    return accelerator
 
 
 def this_machine() -> Machine:

@@ -10,13 +10,13 @@ from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path, PurePosixPath
 
-from edge8.exporters.errors import Edge8Error
-from edge8.exporters.runtimes.faults import blamed_on
-from edge8.reports.profiling.bundle import probe_archive
+from edge8.exporters.errors import Edge8Error, blamed_on
+from edge8.exporters.runtimes.session import Settings
+from edge8.reports.profiling.bundle import script_archive
 from edge8.reports.profiling.device import Device
-from edge8.reports.profiling.job import Item, Settings
-from edge8.reports.profiling.probe import answer_of, job_json, last_words
+from edge8.reports.profiling.item import Item
 from edge8.reports.profiling.results import Profile
+from edge8.reports.profiling.script import answer_of, job_json, last_words
 
 # ssh may put the user and the host into a ProxyCommand, so they hold nothing that a shell reads.
 ADDRESS = re.compile(
@@ -57,7 +57,7 @@ class SshDevice(Device):
             done = self._exchange(_parcel(items, settings, Path(folder)))
         self._raise_if_unreached(done)
         with blamed_on(self.address, "its answer cannot be read"):
-            return Profile.from_dict({"device": self.address, **answer_of(done, "the probe")})
+            return Profile.of(self.address, answer_of(done, "the script"))
 
     def _command(self, code: str) -> list[str]:
         return [*self._ssh, shlex.join([self._python, "-c", code])]
@@ -100,7 +100,7 @@ class SshDevice(Device):
 
 def _parcel(items: list[Item], settings: Settings, folder: Path) -> dict[str, Path]:
     """What to send, by its name on the board. The models' own names are only labels there."""
-    parcel = {name: folder / name for name in ("probe.pyz", "job.json")}
+    parcel = {name: folder / name for name in ("script.pyz", "job.json")}
     sent = []
     for index, item in enumerate(items):
         path = Path(item.path)
@@ -110,7 +110,7 @@ def _parcel(items: list[Item], settings: Settings, folder: Path) -> dict[str, Pa
         if item.inputs and inputs:
             parcel[inputs] = Path(item.inputs)
         sent.append(Item(item.label, model, inputs))
-    parcel["probe.pyz"].write_bytes(probe_archive())
+    parcel["script.pyz"].write_bytes(script_archive())
     parcel["job.json"].write_bytes(job_json(sent, settings))
     return parcel
 

@@ -1,4 +1,4 @@
-"""The far end of an ssh profile: receive files, run the probe on them, and leave nothing behind.
+"""The far end of an ssh profile: receive files, run the script on them, and leave nothing behind.
 
 This source arrives on standard input. After it comes a line of JSON that gives each file's name
 and size, then their bytes. The sender holds the input open until it has its answer, so its end
@@ -27,10 +27,10 @@ def receive(folder: Path) -> None:
                 file.write(chunk or sys.exit("The copy was cut short."))
 
 
-def run_probe(folder: Path) -> int:
+def run_script(folder: Path) -> int:
     # It starts in the home folder, so that a delegate's path means what it does at a login.
-    probe = subprocess.Popen(
-        [sys.executable, str(folder / "probe.pyz"), "whole_profile", str(folder / "job.json")],
+    script = subprocess.Popen(
+        [sys.executable, str(folder / "script.pyz"), "whole_profile", str(folder / "job.json")],
         stdin=subprocess.DEVNULL,
         env={**os.environ, "TMPDIR": str(folder)},
         start_new_session=True,
@@ -38,7 +38,7 @@ def run_probe(folder: Path) -> int:
 
     def stop() -> None:
         with suppress(ProcessLookupError):
-            os.killpg(probe.pid, signal.SIGKILL)
+            os.killpg(script.pid, signal.SIGKILL)
 
     def stop_at_end_of_input() -> None:
         os.read(sys.stdin.fileno(), 1)
@@ -46,7 +46,7 @@ def run_probe(folder: Path) -> int:
 
     threading.Thread(target=stop_at_end_of_input, daemon=True).start()
     try:
-        return probe.wait()
+        return script.wait()
     finally:
         stop()
 
@@ -59,7 +59,7 @@ def main() -> int:
             receive(Path(folder))
         except OSError as fault:
             sys.exit(f"Cannot copy the files to {folder}: {fault.strerror}. Make room there.")
-        return run_probe(Path(folder))
+        return run_script(Path(folder))
 
 
 if __name__ == "__main__":

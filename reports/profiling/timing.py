@@ -1,21 +1,18 @@
-"""Time several calls against each other. Part of the device probe."""
+"""What rounds of timing say of each file's latency."""
 
-from __future__ import annotations
-
-import math
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
+from scipy import special
 
-MIN_ROUNDS, MAX_ROUNDS = 6, 1000  # six are the fewest that bound a median with 95% confidence
-WARM_UP_SHARE = 0.1
-MIN_REPEATS, MAX_REPEATS = 3, 30
-
-T = TypeVar("T")
+from edge8.exporters.boundary import Feed
+from edge8.exporters.errors import Edge8Error
+from edge8.exporters.runtimes.runner import Runner
+from edge8.reports.profiling.item import Item
+from edge8.reports.profiling.rounds import Rounds, interleave
 
 
 @dataclass(frozen=True)
@@ -31,66 +28,36 @@ class Latency:
     ratio_high: float
 
     @classmethod
-    def of(cls, times: Any, first: Any) -> Latency:
+    def of(cls, times: Any, first: Any) -> Self:
         """From the milliseconds of this file and of the first, in the same rounds."""
         p50, p90, p99 = (float(value) for value in np.percentile(times, (50, 90, 99)))
         # A round's two times met the same load, so their ratio is far steadier than either.
         ratios = np.sort(np.asarray(times) / np.asarray(first))
-        cut = _median_bound(len(ratios))
+        # The sign test says how many to drop at each end, for a 95% interval on the median.
+        cut = max(
+            int((special.bdtr(np.arange(len(ratios)), len(ratios), 0.5) <= 0.025).sum()) - 1, 0
+        )
         low, high = float(ratios[cut]), float(ratios[-1 - cut])
         return cls(p50, p90, p99, len(ratios), float(np.median(ratios)), low, high)
 
 
-def interleave(calls: Sequence[Callable[[], object]], seconds: float) -> list[Latency]:
-    """Warm up, then time the calls in turn for about `seconds` in all, or `MIN_ROUNDS` rounds."""
-    start = time.perf_counter()
-    for _ in range(MAX_ROUNDS):
-        for call in calls:
-            call()
-        if time.perf_counter() - start >= WARM_UP_SHARE * seconds:
-            break
-
-    def measure(call: Callable[[], object]) -> float:
-        if len(calls) > 1:
-            call()  # refill the caches that the previous file took
-        return milliseconds(call)
-
-    left = seconds - (time.perf_counter() - start)
-    return in_rounds([partial(measure, call) for call in calls], left)
-
-
-def in_rounds(
-    measures: Sequence[Callable[[], float]], seconds: float, fewest: int = MIN_ROUNDS
-) -> list[Latency]:
-    """Take each file's measure of milliseconds in turn, until the time is up."""
-    end = time.perf_counter() + seconds
-    rounds: list[list[float]] = []
-    while len(rounds) < fewest or (len(rounds) < MAX_ROUNDS and time.perf_counter() < end):
-        rounds.append([measure() for measure in measures])
+def latencies(rounds: Rounds) -> list[Latency]:
     columns = np.array(rounds).T
     return [Latency.of(column, columns[0]) for column in columns]
 
 
-def repeat(call: Callable[[], T], seconds: float) -> list[T]:
-    """The results of enough calls for a median, as far as `seconds` allow."""
-    end = time.perf_counter() + seconds
-    results = [call() for _ in range(MIN_REPEATS)]
-    while len(results) < MAX_REPEATS and time.perf_counter() < end:
-        results.append(call())
-    return results
+def time_files(runners: Sequence[Runner], feed: Feed, seconds: float = 2.0) -> list[Latency]:
+    """Time the files in turn, for about `seconds` in all. Ratios are to the first."""
+    for runner in runners:
+        if not runner.timeable:
+            raise Edge8Error(
+                f"{runner.path}: time on {runner.runtime} is not the device's latency. "
+                "Profile the file on the device."
+            )
+    return latencies(interleave([runner.bind(feed) for runner in runners], seconds))
 
 
-def milliseconds(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    call()
-    return 1e3 * (time.perf_counter() - start)
-
-
-def _median_bound(count: int) -> int:
-    """How many sorted values to drop at each end for a 95% interval on the median (sign test)."""
-    below = 0
-    for cut in range(count):
-        below += math.comb(count, cut)
-        if 40 * below > 2**count:
-            return max(cut - 1, 0)
-    return 0
+def item_with_inputs(runner: Runner, feed: Feed, inputs: Path) -> Item:
+    """Write the feed to `inputs` in the form that the runner's file stores."""
+    np.savez(inputs, *runner.stored_inputs(feed))
+    return Item(str(runner.path), str(runner.path), str(inputs))

@@ -9,14 +9,18 @@ import numpy as np
 import onnx_ir as ir
 
 from edge8.exporters.boundary import Array, Feed
-from edge8.exporters.encoding import Encoding
-from edge8.exporters.forms.catalogue import bound, offers
-from edge8.exporters.forms.simulation import grid, wanted
-from edge8.exporters.graph.function import Function
 from edge8.exporters.graph.nodes import DOMAIN
-from edge8.exporters.plan import Choice, Form, Plan
-from edge8.exporters.runtimes.open import Runner, open_file
-from edge8.exporters.targets.target import Kernel, Target
+from edge8.exporters.graph.program import Program
+from edge8.exporters.ops.function import Function
+from edge8.exporters.plan.choice import Choice, Form
+from edge8.exporters.plan.encoding import Encoding
+from edge8.exporters.plan.formats import INT8, INT16
+from edge8.exporters.plan.forms.accuracy import bound, grid, wanted
+from edge8.exporters.plan.forms.catalogue import offers
+from edge8.exporters.plan.plan import Plan
+from edge8.exporters.runtimes.open import open_file
+from edge8.exporters.runtimes.runner import Runner
+from edge8.exporters.targets.target import Target
 from edge8.exporters.write import write_file
 
 
@@ -73,7 +77,7 @@ class Bench:
     ) -> None:
         self.cases, self.path = cases, path.with_suffix(target.suffix)
         self.feed: Feed = {f"x{i}": _inputs(case, shape) for i, case in enumerate(cases)}
-        write_file(self._plan(target), self.path, self.feed)
+        write_file(self._plan(target), self.path)
 
     def open(self) -> Runner:
         return open_file(self.path)
@@ -92,7 +96,7 @@ class Bench:
             nodes.append(
                 ir.node("Activation", [x], settings, domain=DOMAIN, outputs=[y], name=name)
             )
-            kernel = Kernel.INT8 if case.reads.bits == 8 else Kernel.INT16
+            kernel = replace(INT8 if case.reads.bits == 8 else INT16, weights=None)
             choices[name] = (
                 Choice(kernel, (case.reads,), case.writes, form=case.form)
                 if case.form
@@ -107,7 +111,9 @@ class Bench:
         )
         # Unsigned codes are what ONNX files hold inside, so no conversion is measured.
         unsigned = frozenset(boundary if target.suffix == ".onnx" else ())
-        return Plan(ir.Model(graph, ir_version=10), target, choices, boundary, unsigned)
+        return Plan(
+            Program.of(ir.Model(graph, ir_version=10)), target, choices, {}, boundary, unsigned
+        )
 
 
 def _inputs(case: Case, shape: Sequence[int]) -> Array:

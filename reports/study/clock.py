@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from edge8.exporters.boundary import Feed
 from edge8.exporters.runtimes.runner import Runner
-from edge8.exporters.runtimes.vela import NPUS, compile_for_ethos
-from edge8.exporters.targets.target import Target
-from edge8.reports.profiling.timing import interleave
+from edge8.exporters.runtimes.vela import compile_for_ethos
+from edge8.exporters.targets.target import Board, Target
+from edge8.reports.profiling.rounds import interleave
+from edge8.reports.profiling.timing import latencies
 from edge8.reports.study.record import Time
 
 SECONDS_A_FILE = 0.05
@@ -23,16 +24,18 @@ class Run(NamedTuple):
 
 def times(target: Target, runs: Sequence[Run]) -> list[Time | None]:
     """Medians on one thread, with the files taken in turn. An emulator's time is no answer."""
-    if target.name in NPUS:
+    if target.npu:
         return [_estimate(target, run) for run in runs]
     if not (runs and runs[0].runner.timeable):
         return [None] * len(runs)
-    found = interleave([run.runner.bind(run.feed) for run in runs], SECONDS_A_FILE * len(runs))
+    found = latencies(
+        interleave([run.runner.bind(run.feed) for run in runs], SECONDS_A_FILE * len(runs))
+    )
     return [Time(1e6 * one.p50 / run.elements, "ns") for one, run in zip(found, runs, strict=True)]
 
 
 def _estimate(target: Target, run: Run) -> Time | None:
     """Vela counts an op that is left on the CPU as free."""
     path = run.runner.path
-    result = compile_for_ethos(path, target.name, None, None, path.parent)
+    result = compile_for_ethos(path, target, Board(), path.parent)
     return None if result.cpu_ops else Time(result.cycles / run.elements, "estimated cycles")

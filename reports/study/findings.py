@@ -1,13 +1,14 @@
 """The study in words, tables and plots. `position` picks one of its targets."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from edge8.reports.plots import Axis, Plot
-from edge8.reports.study.record import Curve, FormResult, Spread, Subject
+from scipy import stats
+
+from edge8.reports.render.plots import Axis, Plot
+from edge8.reports.study.record import ActivationResult, CurveAndSlope, FormResult, Spread
 
 HEADINGS = (
     "activation", "fastest form", "worst", "RMS", "an element",
@@ -26,7 +27,7 @@ def method(seeds: int) -> str:
     )
 
 
-def table(subjects: Sequence[Subject], position: int) -> list[list[str]]:
+def table(subjects: Sequence[ActivationResult], position: int) -> list[list[str]]:
     rows = [list(HEADINGS)]
     for subject in subjects:
         on = subject.targets[position]
@@ -40,7 +41,7 @@ def table(subjects: Sequence[Subject], position: int) -> list[list[str]]:
     return rows
 
 
-def remarks(subjects: Sequence[Subject], position: int) -> Iterator[str]:
+def remarks(subjects: Sequence[ActivationResult], position: int) -> Iterator[str]:
     """How ReLU compares with its rivals, and what failed or was cut short."""
     found = {subject.name: subject.targets[position] for subject in subjects}
     networks = {name: on.network for name, on in found.items() if on.network}
@@ -57,12 +58,10 @@ def remarks(subjects: Sequence[Subject], position: int) -> Iterator[str]:
 
 
 def _compared(rival: Spread, relu: Spread) -> str:
-    """A difference counts once it passes Welch's t-test at about 95%."""
+    """A difference counts once it passes Welch's t-test at 95%."""
     if rival.deviation is None or relu.deviation is None:
         return "beside ReLU, on one seed"
-    seeds = len(relu.values)
-    error = math.hypot(rival.deviation, relu.deviation) / math.sqrt(seeds)
-    if abs(rival.mean - relu.mean) <= (2 + 2 / (seeds - 1)) * error:
+    if not stats.ttest_ind(rival.values, relu.values, equal_var=False).pvalue < 0.05:
         return "cannot be told from ReLU"
     return f"comes through int8 {'better' if rival.mean > relu.mean else 'worse'} than ReLU"
 
@@ -79,7 +78,7 @@ class Drawing(Plot):
     stairs: str
 
 
-def drawing(curve: Curve, forms: Sequence[FormResult]) -> Drawing:
+def drawing(curve: CurveAndSlope, forms: Sequence[FormResult]) -> Drawing:
     plot = Plot(Axis.over(curve.x, tight=True), Axis.over([*curve.y, *curve.slope]))
     points = [
         (edge, y)

@@ -6,27 +6,24 @@ from pathlib import Path
 
 import numpy as np
 
-from edge8.calibration.calibrate import EFFORTS, calibrate, example_batch
+from edge8.calibration.data.batches import example_batch
 from edge8.calibration.data.read import read_samples
-from edge8.calibration.planner import make_plan
-from edge8.calibration.precision import default_of, find_frontier
-from edge8.calibration.statistics import Statistics
-from edge8.exporters.boundary import Array, Feed
+from edge8.calibration.pipeline import Pipeline, Request
+from edge8.exporters.boundary import Array
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.graph.canonical import canonicalize
-from edge8.exporters.graph.nodes import name_of
 from edge8.exporters.runtimes.open import open_file
 from edge8.exporters.sources.load import open_source
 from edge8.exporters.targets.target import Target
 from edge8.exporters.write import write_file
 from edge8.models.digits import Digits, train_digits
-from edge8.reports.intervals import decibels
+from edge8.reports.metrics.intervals import decibels
 from edge8.reports.study.clock import Run
 from edge8.reports.study.record import NetworkResult, Spread, Time
 
 
 @dataclass
-class Trials:
+class Networks:
     """One activation's networks, a seed at a time. Logits and faults are by target."""
 
     name: str
@@ -43,13 +40,13 @@ class Trials:
         captured = source.capture(samples.examples())
         graph = canonicalize(captured.model)
         example = example_batch(graph, samples, {})
-        statistics = calibrate(graph, samples, EFFORTS["default"], seed)
+        pipeline = Pipeline(graph, samples, example, Request(only_int8=True, seed=seed))
         images, [port] = self.digits.test_images, example
         self.floats.append(captured.run({port: images})[0])
         for target in targets:
             path = folder / f"{self.name}_{seed}_{target.name}{target.suffix}"
             try:
-                _write_in_int8(statistics, target, path, example)
+                write_file(pipeline.plan(target), path)
                 runner = open_file(path)
                 [logits] = runner.run({port: images[: runner.sample_limit]})
             except Edge8Error as fault:
@@ -75,13 +72,6 @@ class Trials:
             figures.append((accuracy, drop, agreement, sqnr))
         accuracies, drops, agreements, sqnrs = map(Spread.of, zip(*figures, strict=True))
         return NetworkResult(count, accuracies, drops, agreements, sqnrs, latency)
-
-
-def _write_in_int8(statistics: Statistics, target: Target, path: Path, example: Feed) -> None:
-    graph, integer = statistics.model.graph, target.integer_boundary
-    boundary = dict.fromkeys(map(name_of, (*graph.inputs, *graph.outputs) if integer else ()))
-    chosen = default_of(find_frontier(statistics, target, (), True, integer), target)
-    write_file(make_plan(statistics, target, chosen, boundary, {}), path, example)
 
 
 def _percent(logits: Array, labels: Array) -> float:

@@ -73,17 +73,17 @@ class OnTarget:
 
 
 @dataclass(frozen=True)
-class Curve:
+class CurveAndSlope:
     x: tuple[float, ...]
     y: tuple[float, ...]
     slope: tuple[float, ...]
 
 
 @dataclass(frozen=True)
-class Subject:
+class ActivationResult:
     """An activation that mixes elements, or has weights, has no curve and no forms."""
 
     name: str
-    curve: Curve | None
+    curve: CurveAndSlope | None
     float_accuracy: Spread
     targets: tuple[OnTarget, ...]

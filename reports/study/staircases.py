@@ -8,8 +8,8 @@ import torch
 
 from edge8.exporters.boundary import Array
 from edge8.exporters.graph.canonical import canonicalize
-from edge8.exporters.graph.function import Function, function_of, spelling
 from edge8.exporters.graph.nodes import op_of
+from edge8.exporters.ops.function import Function, function_of, spelling
 from edge8.exporters.progress import track
 from edge8.exporters.sources.load import open_source
 from edge8.exporters.targets.target import Target
@@ -17,7 +17,7 @@ from edge8.models.catalogue import ACTIVATIONS
 from edge8.models.names import make_activation
 from edge8.reports.study.bench import Bench, Case
 from edge8.reports.study.clock import Run, times
-from edge8.reports.study.record import Curve, FormResult, Time
+from edge8.reports.study.record import CurveAndSlope, FormResult, Time
 
 # The second is hard: a gate's rounding is multiplied by ten times the output's range.
 USUAL, HARD = (-8.0, 8.0), (-10.0, 1.0)
@@ -37,11 +37,13 @@ def function_named(name: str) -> Function | None:
     return function_of(nodes[0]) if [*map(op_of, nodes)] == ["Activation"] else None
 
 
-def curve_of(name: str) -> Curve | None:
+def curve_of(name: str) -> CurveAndSlope | None:
     if (activation := ACTIVATIONS.get(name)) is None:
         return None
     x = torch.linspace(-SHOWN, SHOWN, 121, dtype=torch.float64)
-    return Curve(*(_short(values.numpy()) for values in (x, activation(x), activation.slope(x))))
+    return CurveAndSlope(
+        *(_short(values.numpy()) for values in (x, activation(x), activation.slope(x)))
+    )
 
 
 def forms_on(target: Target, names: Sequence[str], folder: Path) -> dict[str, list[FormResult]]:

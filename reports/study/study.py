@@ -1,6 +1,5 @@
 """The study of activations in int8, and its forms: terminal, HTML and JSON."""
 
-import html
 import json
 from collections.abc import Iterator, Sequence
 from contextvars import Context as Isolated
@@ -13,13 +12,13 @@ from edge8.exporters.progress import track
 from edge8.exporters.targets.target import Target
 from edge8.models.digits import load_digits
 from edge8.reports.context import Context
-from edge8.reports.page import template
+from edge8.reports.render.page import framed, template
+from edge8.reports.render.terminal import aligned
 from edge8.reports.study import findings
 from edge8.reports.study.clock import times
-from edge8.reports.study.networks import Trials
-from edge8.reports.study.record import OnTarget, Subject
+from edge8.reports.study.networks import Networks
+from edge8.reports.study.record import ActivationResult, OnTarget
 from edge8.reports.study.staircases import curve_of, forms_on
-from edge8.reports.text import aligned
 
 FORMAT, VERSION = "edge8 activations", 1
 
@@ -29,7 +28,7 @@ class Study:
     context: Context
     targets: tuple[str, ...]
     seeds: int
-    activations: tuple[Subject, ...]
+    activations: tuple[ActivationResult, ...]
 
     @property
     def ok(self) -> bool:
@@ -41,8 +40,7 @@ class Study:
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        page = html.escape(self.to_html())
-        return f'<iframe sandbox width="100%" height="820" srcdoc="{page}"></iframe>'
+        return framed(self.to_html())
 
     def to_html(self) -> str:
         source = (files("edge8.reports.study") / "assets" / "study.html").read_text("utf-8")
@@ -66,19 +64,20 @@ def conduct(
     """`folder` takes the files that are measured."""
     forms = {target: forms_on(target, names, folder) for target in targets}
     digits = load_digits()
-    trials = [Trials(name, digits) for name in names]
+    trials = [Networks(name, digits) for name in names]
     for trial, seed in track(product(trials, range(seeds)), "Training", len(names) * seeds):
         # In a context of its own, calibration's many short steps draw no progress bars.
         Isolated().run(trial.add, seed, targets, folder)
     results: dict[str, list[OnTarget]] = {name: [] for name in names}
     for target in targets:
         runs = {t.name: t.runs[target.name] for t in trials if target.name in t.runs}
-        latencies = dict(zip(runs, times(target, [*runs.values()]), strict=True))
+        timed = dict(zip(runs, times(target, [*runs.values()]), strict=True))
         for trial in trials:
-            network = trial.result(target.name, latencies.get(trial.name))
+            network = trial.result(target.name, timed.get(trial.name))
             found, failure = tuple(forms[target][trial.name]), trial.failures.get(target.name)
             results[trial.name].append(OnTarget(target.name, found, network, failure))
     subjects = tuple(
-        Subject(t.name, curve_of(t.name), t.float_accuracy, tuple(results[t.name])) for t in trials
+        ActivationResult(t.name, curve_of(t.name), t.float_accuracy, tuple(results[t.name]))
+        for t in trials
     )
     return Study(Context(command, "digits"), tuple(t.name for t in targets), seeds, subjects)

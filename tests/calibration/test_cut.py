@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from edge8.calibration.cut import FALSE, TRUE, Costs
+from edge8.calibration.precision.cut import FALSE, TRUE, Costs
 
 
 @pytest.mark.parametrize("seed", range(20))

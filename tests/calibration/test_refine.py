@@ -3,12 +3,13 @@ from dataclasses import replace
 import torch
 from small_networks import canonical, mlp, normal, sqnr
 
-from edge8.calibration.calibrate import EFFORTS, calibrate
-from edge8.calibration.planner import make_plan
-from edge8.calibration.precision import find_frontier
-from edge8.calibration.refine import refine
+from edge8.calibration.pipeline import EFFORTS, calibrate
+from edge8.calibration.precision.frontier import find_frontier
+from edge8.calibration.precision.planner import make_plan
+from edge8.calibration.training.refine import refine
+from edge8.exporters.plan.rewrites.finish import finish
 from edge8.exporters.runtimes.open import open_file
-from edge8.exporters.targets.cpu import LITERT
+from edge8.exporters.targets.litert import LITERT
 from edge8.exporters.write import write_file
 
 
@@ -24,7 +25,7 @@ def test_refinement_widens_a_range_that_is_too_narrow(tmp_path):
     damaged = replace(plan, choices={**plan.choices, name: narrow})
 
     def accuracy(plan):
-        write_file(plan, tmp_path / "a.tflite", {"input": fresh})
+        write_file(finish(plan, {"input": fresh}), tmp_path / "a.tflite")
         found = open_file(tmp_path / "a.tflite").run({"input": fresh})[0]
         return sqnr(network(torch.tensor(fresh)).detach(), found)
 

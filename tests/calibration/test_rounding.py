@@ -4,10 +4,10 @@ import torch
 from small_networks import canonical, normal, seeded, sqnr, statistics_of
 from torch import nn
 
-from edge8.calibration.moments import Moments
-from edge8.calibration.rounding import round_layer
-from edge8.exporters.graph.layers import weight_matrix
-from edge8.exporters.graph.ops import is_layer
+from edge8.calibration.rounding.moments import Moments
+from edge8.calibration.rounding.weights import round_layer
+from edge8.exporters.ops.layers import is_layer, weight_matrix
+from edge8.exporters.plan.encoding import Encoding
 
 
 def first_layer(model):
@@ -55,8 +55,8 @@ def test_compensation_beats_nearest_rounding_on_new_correlated_inputs():
     node = first_layer(statistics.model)
 
     def accuracy(moments):
-        weights = round_layer(node, moments, None, 0.01, bound_pairs=False)
-        found = fresh @ (weights.codes * weights.scales[:, None]).T + weights.bias
+        weights, bias = round_layer(node, moments, None, Encoding(0.01), bound_pairs=False)
+        found = fresh @ (weights.codes * weights.scales[:, None]).T + bias
         return sqnr(layer(torch.tensor(fresh)).detach(), found)
 
     assert accuracy(statistics.moments[node]) > accuracy(None) + 6
@@ -69,8 +69,8 @@ def test_no_pair_of_weights_can_saturate_16_bits(channels, compensated):
     statistics = statistics_of(layer, normal(64, channels, 8, 8).cumsum(2))
     node = first_layer(statistics.model)
     codes = round_layer(
-        node, statistics.moments[node] if compensated else None, None, 1, True
-    ).codes
+        node, statistics.moments[node] if compensated else None, None, Encoding(1), True
+    )[0].codes
     as_run = codes.transpose(0, 2, 3, 1).reshape(32, -1).astype(int)
     pairs = as_run[:, : as_run.shape[1] // 2 * 2].reshape(32, -1, 2)
     assert 100 * 255 < np.abs(255 * pairs.sum(2)).max() < 2**15
@@ -81,6 +81,8 @@ def test_a_large_bias_beside_tiny_weights_fits_32_bits():
     with torch.no_grad():
         layer.weight[:2] *= torch.tensor([[1e-12], [0.0]])
         layer.bias[:2] = 50.0
-    weights = round_layer(first_layer(canonical(layer, normal(4, 8))[0]), None, None, 0.02, False)
-    assert np.abs(weights.bias / (0.02 * weights.scales)).max() < 2**31
-    assert weights.bias[:2].tolist() == [50, 50]
+    weights, bias = round_layer(
+        first_layer(canonical(layer, normal(4, 8))[0]), None, None, Encoding(0.02), False
+    )
+    assert np.abs(bias / (0.02 * weights.scales)).max() < 2**31
+    assert bias[:2].tolist() == [50, 50]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from edge8.calibration.threads import ahead
+from edge8.calibration.resources import ahead
 
 
 def test_results_come_in_order_and_few_items_are_taken_early():

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from edge8.exporters.encoding import Encoding
+from edge8.exporters.plan.encoding import Encoding
 
 
 @pytest.mark.parametrize("bits", [8, 16])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from graph_checks import check_float, check_int8, normal, sqnr, traced
-from random_graphs import RandomNetwork
+from random_graphs import SEEDS, RandomNetwork
 
 from edge8.exporters.runtimes.open import open_file
 
@@ -15,7 +15,7 @@ def exported(seed, folder):
     return model, traced(model, folder / "m.onnx", x, opset, dynamic_axes=batch)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_float_files(seed, tmp_path):
     model, source = exported(seed, tmp_path)
     x = normal(*model.shape)
@@ -24,7 +24,7 @@ def test_float_files(seed, tmp_path):
     assert sqnr(model(torch.from_numpy(x)).detach(), found) > 80
 
 
-@pytest.mark.parametrize("seed", range(22, 36))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_int8_files(seed, tmp_path):
     model, source = exported(seed, tmp_path)
     settings = {"precision": ["int8", "auto"][seed % 2], "io": ["int8", "float", "float"][seed % 3]}

@@ -2,25 +2,31 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from small_networks import canonical, cnn, normal, seeded, statistics_of, uneven
+from small_networks import (
+    canonical,
+    cnn,
+    normal,
+    pipeline_of,
+    plan_at,
+    seeded,
+    uneven,
+)
 from torch import nn
 
-from edge8.calibration.planner import make_plan
-from edge8.calibration.precision import find_frontier
 from edge8.exporters.graph.evaluate import Evaluator
-from edge8.exporters.plan import Plan
-from edge8.exporters.rewrites import apply_rewrites
+from edge8.exporters.graph.program import Program
+from edge8.exporters.plan.plan import Plan
+from edge8.exporters.plan.rewrites.finish import finish
 from edge8.exporters.runtimes.open import open_file
 from edge8.exporters.targets.catalogue import find_target
 from edge8.exporters.write import write_file
 
 
 def with_and_without(network, data, folder, only_int8):
-    statistics, target = statistics_of(network, data), find_target("onnxruntime")
-    frontier = find_frontier(statistics, target, (), only_int8, False)
+    pipeline, target = pipeline_of(network, data, only_int8=only_int8), find_target("onnxruntime")
     for name, variant in (("with", target), ("without", replace(target, rewrites=()))):
-        plan = make_plan(statistics, variant, frontier[len(frontier) // 3], {}, {})
-        write_file(plan, folder / f"{name}.onnx", {})
+        plan = plan_at(pipeline, variant, len(pipeline.frontier(target)) // 3)
+        write_file(plan, folder / f"{name}.onnx")
         runner = open_file(folder / f"{name}.onnx")
         yield plan, runner, runner.run({runner.inputs[0].name: data[:1]})[0]
 
@@ -57,8 +63,9 @@ def test_a_residual_norm_stays_out_of_the_slow_fused_kernel(tmp_path):
 )
 def test_a_split_kernel_gives_the_same_result(tmp_path, layer, shape):
     model, samples = canonical(seeded(layer), normal(1, *shape))
-    feed, plan = next(samples.batches(1)), apply_rewrites(Plan(model, find_target("litert")))
-    write_file(plan, tmp_path / "split.tflite", feed)
+    feed = next(samples.batches(1))
+    plan = finish(Plan(Program.of(model), find_target("litert")), feed)
+    write_file(plan, tmp_path / "split.tflite")
     taps = [node.inputs[1].shape[2:] for node in plan.model.graph if node.op_type == "Conv"]
     assert max(map(np.prod, taps)) <= 25
     found = open_file(tmp_path / "split.tflite").run(feed)[0]

@@ -1,25 +1,23 @@
 import shlex
 
 import numpy as np
-import onnx_ir as ir
 import pytest
 from onnx import helper
 from report_cases import WIDTH, anonymised, chain, min_max, rows, samples_of, save_model
 
 from edge8.exporters.runtimes.open import open_file
-from edge8.reports.diagnosis import diagnose
-from edge8.reports.fidelity import measure
-from edge8.reports.findings import remedy
-from edge8.reports.insight import Curve, Insight, RoundedTensor
-from edge8.reports.matching import Match, match_foreign
-from edge8.reports.network import Network
+from edge8.reports.diagnosis.blocks import Blocks
+from edge8.reports.diagnosis.diagnose import diagnose, float_plan
+from edge8.reports.diagnosis.findings import remedy
+from edge8.reports.diagnosis.matching import Match, match_foreign
+from edge8.reports.metrics.fidelity import measure
 
 
-def examine(float_file, file, data=None, insight=None):
+def examine(float_file, file, data=None, like=None):
     reference, samples = open_file(float_file), samples_of(rows() if data is None else data)
     runner = open_file(file, like=reference)
     sqnr = measure(reference, runner, samples).worst_sqnr
-    return diagnose(reference, runner, samples, insight, sqnr), sqnr
+    return diagnose(float_plan(like or float_file), runner, samples, sqnr), sqnr
 
 
 @pytest.mark.parametrize("planted", [0, 2, 3])
@@ -70,22 +68,21 @@ def test_tensors_that_a_tool_rescaled_are_not_blamed(tmp_path):
     assert all(finding.alone_sqnr > sqnr - 2 for finding in found.findings)
     assert found.findings[0].histogram.chosen is not None
     assert "includes fc3" in found.findings[0].cause
-    informed, _ = examine(model, file, insight=Insight(equalised))
+    informed, _ = examine(model, file, like=equalised)
     assert len(informed.layers) == 6
     assert min(layer.added_sqnr for layer in informed.layers) > 20
 
 
-def test_clipping_is_measured_against_the_planners_range(tmp_path):
+def test_clipping_is_measured_against_the_files_range(tmp_path):
     model = chain(tmp_path / "float.onnx")
     overrides = {"relu1": [{"rmin": np.float32(0), "rmax": np.float32(1)}]}
     options = {"TensorQuantOverrides": overrides, "QDQKeepRemovableActivations": True}
     file = min_max(model, tmp_path / "int8.onnx", extra_options=options)
-    tensor = RoundedTensor("relu1", "fc1", 0.9, (0, 1), (0, 9), Curve("relu", (0, 9), (0, 9)))
-    found, _ = examine(model, file, rows(32), Insight(model, tensors=[tensor]))
+    found, _ = examine(model, file, rows(32))
     histogram = found.findings[0].histogram
-    values = open_file(model).trace({"x": rows(32)})["relu1"]
+    values = open_file(model).tracer()({"x": rows(32)})["relu1"]
     assert histogram.clipped == pytest.approx((values > 1).mean(), abs=0.003)
-    assert (histogram.chosen, histogram.curve) == ((0, 1), tensor.curve)
+    assert histogram.chosen == pytest.approx((0, 1))
 
 
 @pytest.mark.parametrize(
@@ -114,11 +111,11 @@ def test_a_mask_is_left_out_and_a_fixed_batch_is_filled(tmp_path):
 
 
 def test_a_container_is_never_named_in_a_remedy(tmp_path):
-    model = ir.load(chain(tmp_path / "float.onnx", name="body.fc{}", residual=True))
-    model.graph.node("node_sum1").metadata_props["module"] = "body"
-    network = Network(model.graph)
-    [block] = [block for block in network.blocks if block.name == "body.fc1"]
-    assert network.patterns(block) == ["body.fc1", "node_sum1"]
+    plan = float_plan(chain(tmp_path / "float.onnx", name="body.fc{}", residual=True))
+    plan.model.graph.node("node_sum1").metadata_props["module"] = "body"
+    blocks = Blocks(plan)
+    [block] = [block for block in blocks.all if block.name == "body.fc1"]
+    assert blocks.patterns(block) == ["body.fc1", "node_sum1"]
 
 
 def test_a_remedy_survives_the_shell():
@@ -127,7 +124,9 @@ def test_a_remedy_survives_the_shell():
 
 
 def test_the_worst_layer_is_found_even_if_no_ranking_suspects_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("edge8.reports.trial.suspects", lambda _, exits, __: [*exits][:1])
+    monkeypatch.setattr(
+        "edge8.reports.diagnosis.damage.suspects", lambda _, exits, __: [*exits][:1]
+    )
     model = chain(tmp_path / "float.onnx", depth=12, outlier=7)
     found, _ = examine(model, min_max(model, tmp_path / "int8.onnx"))
     assert found.findings[0].layer == "fc7"

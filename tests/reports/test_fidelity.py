@@ -9,10 +9,10 @@ from report_cases import rows, samples_of, save_model
 from edge8.exporters.boundary import TensorSpec
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.runtimes.open import open_file
-from edge8.reports import intervals
-from edge8.reports.budget import Budget, shortfalls
-from edge8.reports.fidelity import Tally
-from edge8.reports.parts import find_parts
+from edge8.reports.metrics import intervals
+from edge8.reports.metrics.budget import Budget, shortfalls
+from edge8.reports.metrics.fidelity import Tally
+from edge8.reports.metrics.parts import find_parts
 
 
 def tally(references, results, labels=None, parts=(), shape=()):

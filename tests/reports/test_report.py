@@ -8,15 +8,15 @@ from markdown_it import MarkdownIt
 from report_cases import chain, min_max, rows, samples_of
 
 from edge8.exporters.errors import Edge8Error
-from edge8.reports.budget import Budget
+from edge8.exporters.targets.catalogue import TARGETS
 from edge8.reports.build import build_report
+from edge8.reports.candidate import Written
 from edge8.reports.context import Context
-from edge8.reports.entry import Entry
-from edge8.reports.insight import Insight
-from edge8.reports.intervals import Estimate
+from edge8.reports.metrics.budget import Budget
+from edge8.reports.metrics.intervals import Estimate
+from edge8.reports.metrics.speed import why_slower
 from edge8.reports.record import OpTime, Speed
 from edge8.reports.report import Report
-from edge8.reports.speed import why_slower
 
 HOSTILE = "<script>alert(1)</script> | =1+1 `x` [a](b) \x1b[2J {}"
 
@@ -37,10 +37,10 @@ def report(folder):
     bad = min_max(model, folder / "bad.onnx", rows() / 20)
     (folder / "cut.onnx").write_bytes(good.read_bytes()[:999])
     entries = [
-        Entry(good, insight=Insight(model, notes=[HOSTILE])),
-        Entry(bad),
-        Entry(folder / "cut.onnx"),
-        Entry(folder / "absent.tflite", "litert", failure=f"no {HOSTILE}"),
+        Written(good, notes=(HOSTILE,)),
+        Written(bad),
+        Written(folder / "cut.onnx"),
+        Written(folder / "absent.tflite", TARGETS["litert"], failure=f"no {HOSTILE}"),
     ]
     context = Context(HOSTILE, HOSTILE, {"model": "0" * 64}, {"mean": [0.5]}, held_back=True)
     budget = Budget(min_sqnr=20, metric=first_output)
@@ -52,7 +52,7 @@ def large(folder):
     model = chain(folder / "deep.onnx", depth=201, residual=True, name="blocks.{}.mlp.linear")
     assert model.read_bytes().count(b"node_") > 600
     file = min_max(model, folder / "deep.int8.onnx", rows(8))
-    return build_report(model, [Entry(file), Entry(file)], samples_of(rows(8)))
+    return build_report(model, [Written(file), Written(file)], samples_of(rows(8)))
 
 
 def test_one_failure_keeps_the_other_files(report):
@@ -116,7 +116,7 @@ def test_names_stay_text(report):
 
 
 def test_without_a_device_target_flash_is_the_size_and_ram_cannot_be_met(report, folder):
-    entries, budget = [Entry(folder / "=1+1.onnx")], Budget(max_ram=1000, max_flash=1000)
+    entries, budget = [Written(folder / "=1+1.onnx")], Budget(max_ram=1000, max_flash=1000)
     [file] = build_report(folder / "float.onnx", entries, samples_of(rows(4)), budget).files
     gaps = {shortfall.limit: shortfall.gap for shortfall in file.shortfalls}
     assert gaps == {"max_flash": file.size - 1000, "max_ram": None}

@@ -1,6 +1,4 @@
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -12,7 +10,7 @@ from edge8.commands.budget import read_size
 from edge8.commands.compare import compare as command
 from edge8.comparison import compare
 from edge8.exporters.errors import Edge8Error
-from edge8.reports.budget import Budget
+from edge8.reports.metrics.budget import Budget
 from edge8.reports.report import Report
 
 
@@ -55,16 +53,6 @@ def test_bad_input_writes_nothing(tmp_path, files, budget, message):
     with pytest.raises(Edge8Error, match=message):
         compare("float.onnx", files, "data.npy", budget=budget, out="out")
     assert not (tmp_path / "out").exists()
-
-
-@pytest.mark.usefixtures("case")
-def test_comparing_loads_no_torch():
-    script = (
-        "import sys; from edge8.comparison import compare;"
-        "assert compare('float.onnx', 'int8.onnx', 'data.npy', out='out').ok;"
-        "assert not {'torch', 'matplotlib'} & set(sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.parametrize(

@@ -18,10 +18,12 @@ from edge8.calibration.data.options import PRESETS, DataOptions
 from edge8.deployment import Hardware
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.runtimes.open import open_file
+from edge8.exporters.runtimes.session import Settings
 from edge8.exporters.runtimes.vela import compile_for_ethos
-from edge8.reports.budget import Budget
+from edge8.exporters.targets.catalogue import TARGETS
+from edge8.exporters.targets.target import Board
+from edge8.reports.metrics.budget import Budget
 from edge8.reports.profiling.device import ThisMachine
-from edge8.reports.profiling.job import Settings
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (24, 3, 16, 16), np.uint8)
 IMAGES = normal(24, 3, 16, 16)
@@ -81,8 +83,10 @@ def test_a_plan_is_chosen_that_fits_the_ram():
 
 def test_vela_trades_speed_for_ram(tmp_path):
     path = Case(cnn(), input=normal(4, 3, 64, 64)).write("ethos-u55", tmp_path, 0)
-    fast = compile_for_ethos(path, "ethos-u55", None, None, tmp_path)
-    small = compile_for_ethos(path, "ethos-u55", None, None, tmp_path, fast.ram_bytes - 1)
+    fast = compile_for_ethos(path, TARGETS["ethos-u55"], Board(), tmp_path)
+    small = compile_for_ethos(
+        path, TARGETS["ethos-u55"], Board(max_ram=fast.ram_bytes - 1), tmp_path
+    )
     assert small.ram_bytes < fast.ram_bytes
 
 
@@ -173,6 +177,6 @@ def test_tflite_runtime_2_14_runs_its_files(name, tmp_path):
     inputs, output = tmp_path / "inputs.npz", tmp_path / "output.npy"
     for position in (0, -1):
         path = case.write("tflite-runtime", tmp_path, position)
-        np.savez(inputs, *open_file(path).stored_inputs(case.example))
+        np.savez(inputs, *open_file(path).stored_inputs(case.pipeline.example))
         subprocess.run([python, "-c", OLD_RUNTIME, path, inputs, output], check=True)
-        assert sqnr(case.expected(case.example), np.load(output)) > 25
+        assert sqnr(case.expected(case.pipeline.example), np.load(output)) > 25

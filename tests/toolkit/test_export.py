@@ -38,7 +38,7 @@ def test_equal_infinities_are_no_error(tmp_path):
 
 
 def test_a_file_that_differs_from_its_source_is_not_written(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("edge8.exporters.tflite_writer.layers.fixed", lambda w, _: 2 * w.data)
+    monkeypatch.setattr("edge8.exporters.ops.layers.fixed", lambda w, _: 2 * w.data)
     source = traced(model, tmp_path / "m.onnx", normal(1, 3, 8, 8))
     (tmp_path / "m.tflite").write_text("earlier")
     with pytest.raises(edge8.Edge8Error, match="differs from the source"):

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import msgspec
 import pytest
 import typer
 from runtime_files import float_onnx, int8_tflite, qdq_onnx
@@ -25,7 +26,7 @@ def test_the_command_prints_and_saves_a_profile(tmp_path):
     for words in ("2 threads", "95% CI", "In float: 1 Tanh", "Outside the delegate: 1 HARD_SWISH"):
         assert words in text
     assert "\x1b" not in text
-    saved = Profile.from_dict(json.loads((tmp_path / "out" / "profile.json").read_text()))
+    saved = msgspec.convert(json.loads((tmp_path / "out" / "profile.json").read_text()), Profile)
     assert text.startswith(str(saved))
     assert (saved.format_version, saved.device) == (1, "local")
     for file in saved.files:

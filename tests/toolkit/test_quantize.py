@@ -57,10 +57,17 @@ def test_saving_writes_files_report_and_readable_plans(convolutional, tmp_path):
     convolutional.save(tmp_path, plans=True)
     assert {path.name.removeprefix("sequential.") for path in tmp_path.iterdir()} == {
         *("report.html", "report.json", "report.md"),
-        *("litert.plan.json", "litert.tflite", "onnxruntime.onnx", "onnxruntime.plan.json"),
+        *(
+            "litert.plan.json",
+            "litert.plan.safetensors",
+            "onnxruntime.plan.safetensors",
+            "litert.tflite",
+            "onnxruntime.onnx",
+            "onnxruntime.plan.json",
+        ),
     }
     plan = json.loads((tmp_path / "sequential.litert.plan.json").read_text())
-    assert (plan["format"], plan["target"]) == (1, "litert")
+    assert (plan["format"], plan["target"]) == (2, "litert")
     assert {"2.project", "3"} <= {node["module"] for node in plan["nodes"] if "weights" in node}
 
 

@@ -12,8 +12,10 @@ from torch import nn
 
 import edge8
 from edge8.exporters.runtimes.vela import compile_for_ethos
+from edge8.exporters.targets.catalogue import TARGETS
+from edge8.exporters.targets.target import Board
 from edge8.reports.build import NOT_TRACED, build_report
-from edge8.reports.entry import Entry
+from edge8.reports.candidate import Written
 
 DATA = {"data": rows(256, seed=5), "validate": rows()}
 
@@ -74,8 +76,8 @@ def test_small_devices_get_memory_limits_and_no_host_latency(model, tmp_path):
     pytest.importorskip("ethosu.vela")
     pytest.importorskip("tflite_micro")
     files = edge8.quantize(model, **DATA, targets=["litert", "tflite-micro", "ethos-u55"])
-    host, micro, npu = (Entry(path, target) for target, path in files.files.items())
-    vela = compile_for_ethos(npu.path, "ethos-u55", None, None, tmp_path)
+    host, micro, npu = (Written(path, TARGETS[target]) for target, path in files.files.items())
+    vela = compile_for_ethos(npu.path, TARGETS["ethos-u55"], Board(), tmp_path)
     entries, budget = [host, micro, replace(npu, vela=vela)], edge8.Budget(max_ram=10)
     report = build_report(model, entries, samples_of(rows()), budget)
     host, micro, npu = report.files
@@ -93,7 +95,7 @@ def test_a_profile_gives_the_device_figures(model):
     profile = edge8.profile([model, model], seconds=0.1)
     profile.files[1] = replace(profile.files[1], file="int8.onnx")
     file = shutil.copy(model, model.with_name("int8.onnx"))
-    report = build_report(model, [Entry(Path(file), device=profile)], samples_of(rows(4)))
+    report = build_report(model, [Written(Path(file), device=profile)], samples_of(rows(4)))
     device = report.files[0].device
     assert (device.float_p50, device.p50) == tuple(file.latency.p50 for file in profile.files)
     assert profile.machine.processor in device.where

@@ -6,13 +6,11 @@ from typing import Annotated
 import typer
 
 from edge8.commands.options import OutFolder
+from edge8.commands.quantize import Targets
 
 
 def activations(
-    target: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="May be repeated. [default: onnxruntime and litert]"),
-    ] = None,
+    target: Targets = None,
     activation: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="May be repeated. [default: all]")
     ] = None,

@@ -8,7 +8,7 @@ import typer
 from edge8.exporters.errors import Edge8Error
 
 if TYPE_CHECKING:
-    from edge8.reports.budget import Budget
+    from edge8.reports.metrics.budget import Budget
 
 MinSqnr = Annotated[
     float | None, typer.Option(metavar="DB", help="Budget: the least SQNR of any output or part.")
@@ -35,7 +35,7 @@ def read_budget(
     max_ram: str | None,
     max_flash: str | None,
 ) -> "Budget":
-    from edge8.reports.budget import Budget
+    from edge8.reports.metrics.budget import Budget
 
     ram, flash = read_size("--max-ram", max_ram), read_size("--max-flash", max_flash)
     try:

@@ -19,13 +19,16 @@ from edge8.commands.options import (
     with_data_options,
 )
 from edge8.commands.profile import BenchmarkModel, On, Python
+from edge8.exporters.targets.catalogue import DEFAULT_TARGETS
 
 if TYPE_CHECKING:
     from edge8.result import Result
 
 Targets = Annotated[
     list[str] | None,
-    typer.Option(metavar="NAME", help="See `edge8 targets`. [default: onnxruntime and litert]"),
+    typer.Option(
+        metavar="NAME", help=f"See `edge8 targets`. [default: {' and '.join(DEFAULT_TARGETS)}]"
+    ),
 ]
 
 
@@ -77,7 +80,7 @@ def quantize(
         bool, typer.Option("--assume-vnni", help="The ONNX file never runs on x86 without VNNI.")
     ] = False,
     save_plan: Annotated[
-        bool, typer.Option("--save-plan", help="Save each plan as JSON beside its file.")
+        bool, typer.Option("--save-plan", help="Save each plan beside its file, for edge8 write.")
     ] = False,
     seed: Annotated[int, typer.Option(metavar="N", min=0, help="Seeds the probes.")] = 0,
     device: Annotated[

@@ -6,16 +6,17 @@ import torch
 from torch import nn
 
 import edge8
-from edge8.calibration.calibrate import EFFORTS, calibrate, example_batch
+from edge8.calibration.data.batches import example_batch
 from edge8.calibration.data.read import read_samples
-from edge8.calibration.planner import make_plan
-from edge8.calibration.precision import find_frontier
+from edge8.calibration.pipeline import Pipeline, Request
 from edge8.exporters.graph.canonical import canonicalize
 from edge8.exporters.graph.nodes import name_of
+from edge8.exporters.plan.rewrites.finish import finish
 from edge8.exporters.runtimes.open import open_file
-from edge8.exporters.runtimes.vela import NPUS, compile_for_ethos
+from edge8.exporters.runtimes.vela import compile_for_ethos
 from edge8.exporters.sources.load import open_source
 from edge8.exporters.targets.catalogue import TARGETS
+from edge8.exporters.targets.target import Board
 from edge8.exporters.write import write_file
 from edge8.models.blocks import GatedFeedForward
 from edge8.models.catalogue import ACTIVATIONS, GATES, NAMES_OF_LAYERS, register_activation
@@ -82,21 +83,24 @@ def layers():
     return (
         model,
         x[:8],
-        calibrate(graph, samples, EFFORTS["default"]),
-        example_batch(graph, samples, {}),
+        Pipeline(
+            graph,
+            samples,
+            example_batch(graph, samples, {}),
+            Request(only_int8=True, integer_io=True),
+        ),
     )
 
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_activations_that_mix_elements_match_on_random_tensors(layers, name, tmp_path):
-    model, x, statistics, example = layers
-    target, graph = TARGETS[name], statistics.model.graph
-    [port], outputs = example, [*map(name_of, graph.outputs)]
-    assignment = find_frontier(statistics, target, (), True, True)[-1]
-    plan = make_plan(statistics, target, assignment, dict.fromkeys([port, *outputs]), {})
-    write_file(plan, path := tmp_path / f"layers{target.suffix}", example)
-    if name in NPUS:
-        assert compile_for_ethos(path, name, None, None, tmp_path).cpu_ops == ()
+    model, x, pipeline = layers
+    target, [port] = TARGETS[name], pipeline.example
+    outputs = map(name_of, pipeline.statistics.model.graph.outputs)
+    plan = finish(pipeline.draft(target, pipeline.frontier(target)[-1]), pipeline.example)
+    write_file(plan, path := tmp_path / f"layers{target.suffix}")
+    if target.npu:
+        assert compile_for_ethos(path, TARGETS[name], Board(), tmp_path).cpu_ops == ()
     x = plan.boundary[port].round(x)
     results = open_file(path).run({port: x.astype(np.float32)})
     found = {}

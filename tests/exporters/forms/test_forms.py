@@ -5,13 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from edge8.exporters.encoding import Encoding
 from edge8.exporters.errors import Edge8Error
-from edge8.exporters.forms.catalogue import FORMS, check_usable, offers
-from edge8.exporters.graph.function import Function, Step, spelling
-from edge8.exporters.plan import Form
-from edge8.exporters.runtimes.vela import NPUS, compile_for_ethos
+from edge8.exporters.ops.function import Function, spelling
+from edge8.exporters.plan.choice import Form, Step
+from edge8.exporters.plan.encoding import Encoding
+from edge8.exporters.plan.forms.catalogue import FORMS, check_usable, offers
+from edge8.exporters.runtimes.vela import compile_for_ethos
 from edge8.exporters.targets.catalogue import TARGETS
+from edge8.exporters.targets.target import Board
 from edge8.models.catalogue import ACTIVATIONS
 from edge8.reports.study.bench import Bench, Case
 from edge8.reports.study.staircases import function_named
@@ -38,8 +39,8 @@ FUNCTIONS = {
 def errors(cases, target, folder, compiled=True):
     """Each case's worst difference from the exactly rounded function, in codes."""
     bench = Bench(cases, target, folder / "cases")
-    if target.name in NPUS and compiled:
-        assert compile_for_ethos(bench.path, target.name, None, None, folder).cpu_ops == ()
+    if target.npu and compiled:
+        assert compile_for_ethos(bench.path, target, Board(), folder).cpu_ops == ()
     if target.wide_bits and target.suffix == ".tflite":
         assert {op.kernel for op in bench.open().placement()} <= {"integer", "other"}
     return [int(abs(y - case.exact).max()) for case, y in zip(cases, bench.codes(), strict=True)]

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from edge8.exporters.graph.canonical import canonicalize
-from edge8.exporters.graph.ops import is_tied
+from edge8.exporters.ops.layers import is_tied
 from edge8.exporters.sources.load import open_source
 
 IMAGE, TOKENS = (2, 8, 8, 8), (2, 8, 8)

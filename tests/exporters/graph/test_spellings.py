@@ -9,7 +9,7 @@ from layer_zoo import Program
 from torch import nn
 from torch.nn import functional as F
 
-from edge8.exporters.graph.function import function_of
+from edge8.exporters.ops.function import function_of
 
 
 def gelu_erf(x, root=2**0.5):

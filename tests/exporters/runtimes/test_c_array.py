@@ -6,7 +6,7 @@ import pytest
 from runtime_files import int8_tflite
 
 from edge8.exporters.errors import Edge8Error
-from edge8.exporters.runtimes.c_array import write_c_array
+from edge8.exporters.tflite.c_array import write_c_array
 
 NAME = 'x" */ ??/ \\\n#error é'
 

@@ -3,17 +3,18 @@ import pytest
 from runtime_files import Tflite, float_onnx, images, int8_tflite, qdq_onnx
 
 from edge8.exporters.errors import Edge8Error
-from edge8.exporters.runtimes import extras
 from edge8.exporters.runtimes.open import open_file
 from edge8.exporters.runtimes.ort_session import qnn_is_emulated
 from edge8.exporters.runtimes.runner import affordable_samples
-from edge8.exporters.runtimes.tflite_file import TfliteFile
 from edge8.exporters.runtimes.vela import compile_for_ethos
-from edge8.reports.profiling.latency import time_files
+from edge8.exporters.targets.catalogue import TARGETS
+from edge8.exporters.targets.target import Board, Extra
+from edge8.exporters.tflite.reader import TfliteFile
+from edge8.reports.profiling.timing import time_files
 
 micro, qnn, vela = (
-    pytest.mark.skipif(not extras.installed(extra), reason=f"needs the {extra} extra")
-    for extra in ("micro", "qnn", "ethos-u")
+    pytest.mark.skipif(not TARGETS[name].extra.installed, reason=f"needs {name}'s extra")
+    for name in ("tflite-micro", "qnn", "ethos-u55")
 )
 
 
@@ -21,7 +22,7 @@ def assert_follows_float(path, target):
     reference, feed = open_file(float_onnx(path.with_name("float.onnx"))), images(3)
     runner = open_file(path, like=reference, target=target)
     np.testing.assert_allclose(runner.run(feed)[0], reference.run(feed)[0], atol=0.04)
-    assert "features" in runner.trace(feed)
+    assert "features" in runner.tracer()(feed)
     assert [op.kernel for op in runner.placement()] == ["integer", "integer"]
     return runner
 
@@ -31,7 +32,7 @@ def test_micro_runs_in_the_arena_that_it_reports(tmp_path, capfd):
     small = assert_follows_float(int8_tflite(tmp_path / "a.tflite"), "tflite-micro")
     large = open_file(int8_tflite(tmp_path / "b.tflite", size=(64, 64)), target="tflite-micro")
     # The activation's input and output are alive together.
-    assert 2 * 64 * 64 * 8 < large.arena_bytes < 2 * 64 * 64 * 8 + 4096
+    assert 2 * 64 * 64 * 8 < large.session.arena_bytes < 2 * 64 * 64 * 8 + 4096
     assert not small.timeable
     assert capfd.readouterr() == ("", "")
 
@@ -98,7 +99,7 @@ def test_affordable_samples(seconds, samples):
 )
 def test_vela_compiles_onto_the_npu(tmp_path, target, macs, mode, expected):
     path = int8_tflite(tmp_path / "-a b.tflite", size=(32, 32))
-    result = compile_for_ethos(path, target, macs, mode, tmp_path / "vela")
+    result = compile_for_ethos(path, TARGETS[target], Board(macs, mode), tmp_path / "vela")
     assert (result.accelerator, result.memory_mode) == expected
     assert list((tmp_path / "vela").iterdir()) == [result.compiled]
     assert [op.op for op in TfliteFile(result.compiled.read_bytes()).ops()] == ["ethos-u"]
@@ -107,7 +108,7 @@ def test_vela_compiles_onto_the_npu(tmp_path, target, macs, mode, expected):
     assert 32 * 32 * 8 <= result.ram_bytes <= 2 * 32 * 32 * 11
     assert result.flash_bytes == result.compiled.stat().st_size
     with pytest.raises(Edge8Error, match="compiled it already"):
-        compile_for_ethos(result.compiled, target, macs, mode, tmp_path)
+        compile_for_ethos(result.compiled, TARGETS[target], Board(macs, mode), tmp_path)
 
 
 @vela
@@ -118,7 +119,7 @@ def test_vela_fallbacks_come_with_their_reasons(tmp_path):
     real = file.op("DEQUANTIZE", [bent], file.tensor("it's", shape))
     y = file.op("EXP", [real], file.tensor("y", shape))
     path = file.save(tmp_path / "a.tflite", [x], [y])
-    result = compile_for_ethos(path, "ethos-u55", None, None, tmp_path)
+    result = compile_for_ethos(path, TARGETS["ethos-u55"], Board(), tmp_path)
     assert [layer.name for layer in result.layers] == ['a,"b']
     assert [(op.name, op.op) for op in result.cpu_ops] == [("it's", "DEQUANTIZE"), ("y", "EXP")]
     assert "Unsupported" in result.cpu_ops[0].reason
@@ -131,18 +132,18 @@ def test_vela_fallbacks_come_with_their_reasons(tmp_path):
 )
 def test_vela_lists_the_choices(tmp_path, macs, mode, message):
     with pytest.raises(Edge8Error, match=message):
-        compile_for_ethos(tmp_path / "a.tflite", "ethos-u55", macs, mode, tmp_path)
+        compile_for_ethos(tmp_path / "a.tflite", TARGETS["ethos-u55"], Board(macs, mode), tmp_path)
 
 
 def test_a_missing_extra_names_its_install_command(tmp_path, monkeypatch):
-    monkeypatch.setattr(extras, "installed", lambda extra: False)
+    monkeypatch.setattr(Extra, "installed", False)
     tflite = int8_tflite(tmp_path / "a.tflite")
     with pytest.raises(Edge8Error, match=r'pip install "edge8\[micro\]"'):
         open_file(tflite, target="tflite-micro")
     with pytest.raises(Edge8Error, match=r'pip install "edge8\[qnn\]"'):
         open_file(qdq_onnx(tmp_path / "a.onnx"), target="qnn")
     with pytest.raises(Edge8Error, match=r'pip install "edge8\[ethos-u\]"'):
-        compile_for_ethos(tflite, "ethos-u85", None, None, tmp_path)
+        compile_for_ethos(tflite, TARGETS["ethos-u85"], Board(), tmp_path)
 
 
 @qnn

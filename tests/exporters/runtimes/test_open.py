@@ -87,7 +87,7 @@ def test_metadata_gives_names_and_layout(tmp_path):
     np.testing.assert_array_equal(
         runner.stored_inputs(feed)[0], 2 * feed["x"].transpose(order) + 10
     )
-    for array in (*runner.run(feed), *runner.trace(feed).values()):
+    for array in (*runner.run(feed), *runner.tracer()(feed).values()):
         np.testing.assert_array_equal(array, feed["x"])
 
 
@@ -106,7 +106,7 @@ def test_foreign_onnx_with_an_integer_boundary_takes_floats(tmp_path):
 def test_trace_gives_rounded_tensors_in_the_sources_layout(tmp_path, reference, write):
     path = write(tmp_path / ("a.onnx" if write is qdq_onnx else "a.tflite"))
     feed = images(3)
-    traced = open_file(path, like=reference).trace(feed)
+    traced = open_file(path, like=reference).tracer()(feed)
     np.testing.assert_allclose(traced["features"], features(feed), atol=ROUNDING)
     np.testing.assert_allclose(
         traced["features"] * 50, np.round(traced["features"] * 50), atol=1e-3
@@ -118,7 +118,7 @@ def test_external_weights_are_found(tmp_path):
     path = float_onnx(tmp_path / "a.onnx")
     onnx.save(onnx.load(path), path, save_as_external_data=True, size_threshold=0)
     runner, feed = open_file(path), images(2)
-    np.testing.assert_allclose(runner.trace(feed)["features"], features(feed), atol=1e-5)
+    np.testing.assert_allclose(runner.tracer()(feed)["features"], features(feed), atol=1e-5)
     assert "float" in {op.kernel for op in runner.placement()}
 
 
@@ -150,7 +150,7 @@ def test_litert_placement_is_the_real_delegation(tmp_path, activation, target, d
 def test_runtimes_print_nothing(tmp_path, reference, capfd):
     for path in (qdq_onnx(tmp_path / "a.onnx"), int8_tflite(tmp_path / "a.tflite")):
         runner = open_file(path, like=reference)
-        runner.run(images(1)), runner.trace(images(1)), runner.placement()
+        runner.run(images(1)), runner.tracer()(images(1)), runner.placement()
     assert capfd.readouterr() == ("", "")
 
 

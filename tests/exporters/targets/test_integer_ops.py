@@ -11,6 +11,8 @@ from torch import nn
 
 from edge8.exporters.runtimes.open import open_file
 from edge8.exporters.runtimes.vela import compile_for_ethos
+from edge8.exporters.targets.catalogue import find_target
+from edge8.exporters.targets.target import Board
 
 TARGETS = ["tflite-micro", "ethos-u55", "qnn"]
 PREPARATION = {"GATHER", "CAST", "EQUAL", "SELECT_V2", "RESHAPE", "LOGICAL_AND"}
@@ -39,7 +41,9 @@ def case(name):
 
 
 def left_on_cpu(path, target="ethos-u55"):
-    return {op.op for op in compile_for_ethos(path, target, None, None, path.parent).cpu_ops}
+    return {
+        op.op for op in compile_for_ethos(path, find_target(target), Board(), path.parent).cpu_ops
+    }
 
 
 @pytest.mark.parametrize("target", TARGETS)

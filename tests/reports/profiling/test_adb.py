@@ -7,9 +7,9 @@ import pytest
 from runtime_files import float_onnx, int8_tflite
 
 from edge8.exporters.errors import Edge8Error
+from edge8.exporters.runtimes.session import Settings
 from edge8.reports.profiling.benchmark_log import BenchmarkLog
 from edge8.reports.profiling.devices import find_device, profile_files
-from edge8.reports.profiling.job import Settings
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the stand-ins are sh scripts")
 

@@ -6,8 +6,8 @@ import pytest
 from runtime_files import int8_tflite
 
 from edge8.exporters.errors import Edge8Error
+from edge8.exporters.runtimes.session import Settings
 from edge8.reports.profiling.devices import find_device, profile_files
-from edge8.reports.profiling.job import Settings
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
 

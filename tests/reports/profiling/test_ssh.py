@@ -17,8 +17,8 @@ from runtime_files import float_onnx, images, int8_tflite
 
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.runtimes.open import open_file
+from edge8.exporters.runtimes.session import Settings
 from edge8.reports.profiling.devices import find_device, profile_files
-from edge8.reports.profiling.job import Settings
 
 SSHD = shutil.which("sshd", path=f"{os.defpath}:/usr/sbin")
 OLD_PYTHON = os.environ.get("EDGE8_TFLITE_RUNTIME_PYTHON")

@@ -4,26 +4,27 @@ import numpy as np
 import pytest
 from runtime_files import float_onnx, images, int8_tflite, qdq_onnx
 
+from edge8.exporters.runtimes import session
 from edge8.exporters.runtimes.open import open_file
-from edge8.reports.profiling import timing
+from edge8.exporters.runtimes.session import KernelTime, Settings
+from edge8.reports.profiling import rounds
 from edge8.reports.profiling.bundle import run_here
-from edge8.reports.profiling.job import Settings
-from edge8.reports.profiling.latency import item_with_inputs, time_files
-from edge8.reports.profiling.results import OpTime
-from edge8.reports.profiling.timing import Latency, interleave
+from edge8.reports.profiling.rounds import interleave
+from edge8.reports.profiling.timing import Latency, item_with_inputs, latencies, time_files
 
 
 def time_ops(path, feed, like=None):
     item = item_with_inputs(open_file(path, like=like), feed, path.with_name("inputs.npz"))
     ops, _ = run_here("time_per_op", [item], Settings(1, seconds=2))
-    return [OpTime(**op) for op in ops]
+    return [KernelTime(**op) for op in ops]
 
 
 @pytest.fixture
 def clock(monkeypatch):
     """Time passes only when a call spends it."""
     clock = SimpleNamespace(now=0.0, order="")
-    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    for module in (rounds, session):
+        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock.now))
 
     def call(name, warm, cold):
         def run():
@@ -37,14 +38,16 @@ def clock(monkeypatch):
 
 
 def test_files_take_turns_and_are_timed_with_warm_caches(clock):
-    slow, fast = interleave([clock.call("a", 0.004, 0.009), clock.call("b", 0.001, 0.006)], 1)
+    slow, fast = latencies(
+        interleave([clock.call("a", 0.004, 0.009), clock.call("b", 0.001, 0.006)], 1)
+    )
     assert clock.order.endswith("aabb" * slow.runs)
     assert (slow.p50, fast.p99, fast.ratio) == pytest.approx((4, 1, 0.25))
     assert 1 <= clock.now <= 1.02
 
 
 def test_a_slow_file_still_gets_enough_rounds_for_an_interval(clock):
-    assert interleave([clock.call("a", 10, 10)], 1)[0].runs == 6
+    assert latencies(interleave([clock.call("a", 10, 10)], 1))[0].runs == 6
 
 
 @pytest.mark.parametrize("rounds", [6, 15, 200])

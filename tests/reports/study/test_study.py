@@ -8,13 +8,13 @@ from typer.testing import CliRunner
 from edge8.commands.activations import activations
 from edge8.commands.targets import targets
 from edge8.exporters.errors import Edge8Error
-from edge8.exporters.runtimes import extras
 from edge8.exporters.targets.catalogue import TARGETS
+from edge8.exporters.targets.target import Extra
 from edge8.models import digits
 from edge8.models.catalogue import ACTIVATIONS, register_activation
 from edge8.models.names import activation_names
 from edge8.reports.study import findings
-from edge8.reports.study.record import NetworkResult, OnTarget, Spread, Subject
+from edge8.reports.study.record import ActivationResult, NetworkResult, OnTarget, Spread
 from edge8.reports.study.staircases import HARD, forms_on
 from edge8.study import study_activations
 
@@ -75,7 +75,7 @@ def test_relu_wins_only_by_more_than_the_seeds_differ(gelu, words):
     def subject(name, sqnr):
         same = Spread.of([0.0] * 3)
         network = NetworkResult(599, same, same, same, Spread.of(sqnr), None)
-        return Subject(name, None, same, (OnTarget("litert", (), network),))
+        return ActivationResult(name, None, same, (OnTarget("litert", (), network),))
 
     [remark] = findings.remarks([subject("relu", (40, 41, 42)), subject("gelu", gelu)], 0)
     assert words in remark
@@ -101,7 +101,7 @@ def test_targets_lists_every_target_and_activation():
 
 
 def test_targets_says_how_to_install_what_is_missing(monkeypatch):
-    monkeypatch.setitem(extras.MODULES, "qnn", "no_such_module")
+    monkeypatch.setattr(Extra, "installed", False)
     output = invoke(targets, "qnn").output
     assert 'pip install "edge8[qnn]"' in output
     assert "litert" not in output

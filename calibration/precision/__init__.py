@@ -1,0 +1,1 @@
+"""Which kernel runs each node, and in which encodings."""

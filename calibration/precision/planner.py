@@ -1,0 +1,227 @@
+"""Turns an assignment of kernels into a plan: encodings, forms and integer weights."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from edge8.calibration.equalization.apply import equalize
+from edge8.calibration.equalization.fit import Equalization
+from edge8.calibration.precision.cost_model import form_options, weight_count
+from edge8.calibration.precision.frontier import Assignment
+from edge8.calibration.resources import one_thread
+from edge8.calibration.rounding.weights import bounds_pairs, least_scales, round_layer, round_table
+from edge8.calibration.statistics.gather import MASK, Statistics
+from edge8.calibration.statistics.histogram import Histogram
+from edge8.exporters.boundary import Array
+from edge8.exporters.graph.nodes import (
+    constant,
+    describe,
+    is_live,
+    name_of,
+    op_of,
+    operand,
+    parameter,
+    set_constant,
+    sole_reader,
+)
+from edge8.exporters.graph.program import Program
+from edge8.exporters.ops.entry import Scale
+from edge8.exporters.ops.function import function_of
+from edge8.exporters.ops.layers import by_column, is_layer
+from edge8.exporters.ops.table import data_operands, entry, is_view
+from edge8.exporters.plan.choice import Choice, Form, Weights
+from edge8.exporters.plan.encoding import Encoding
+from edge8.exporters.plan.formats import Kernel
+from edge8.exporters.plan.forms.catalogue import check_usable
+from edge8.exporters.plan.plan import Forecast, Plan
+from edge8.exporters.progress import track
+from edge8.exporters.targets.target import Target
+
+# Runtimes refuse to requantise by a factor of 256 or more.
+LARGEST_GAIN = 128
+# A mask need only lie this far below the scores.
+MASK_DEPTH = 32.0
+
+WeightCache = dict[tuple[object, ...], tuple[Weights, Array | None]]
+
+
+@one_thread()
+def make_plan(
+    statistics: Statistics,
+    target: Target,
+    assignment: Assignment,
+    boundary: Mapping[str, Encoding | None],
+    cache: WeightCache,
+) -> Plan:
+    """`boundary` names the integer inputs and outputs; None leaves the encoding to be chosen."""
+    planner = _Planner(statistics, target, assignment, boundary, cache)
+    graph, groups = planner.model.graph, len(assignment.equalizations)
+    for node in track(graph, f"Rounding for {target.name}", len(graph)):
+        planner.choose(node)
+    ports = [value for value in (*graph.inputs, *graph.outputs) if value.name in boundary]
+    holders = {o.member: name for name, o in planner.origins.items() if o.equalized and o.shifted}
+    shares = {
+        holders.get(value, name_of(value)): noise / assignment.noise
+        for value in statistics.sizes
+        if (noise := assignment.noises[value])
+    }
+    return Plan(
+        Program.of(planner.model),
+        target,
+        planner.choices,
+        planner.weights,
+        {name_of(value): planner.encoding(value, 8) for value in ports},
+        forecasts={k: Forecast(planner.histograms[k].extremes, x) for k, x in shares.items()},
+        notes=(f"Groups of tensors with equalized channels: {groups}.",) * bool(groups),
+    )
+
+
+class _Planner:
+    def __init__(
+        self,
+        statistics: Statistics,
+        target: Target,
+        assignment: Assignment,
+        boundary: Mapping[str, Encoding | None],
+        cache: WeightCache,
+    ) -> None:
+        self.found, self.target = statistics, target
+        self.price, self.cache = assignment.price, cache
+        self.model, self.origins = equalize(statistics.model, assignment.equalizations)
+        self.originals = {node.name: node for node in statistics.model.graph}
+        self.kernels = {node.name: option.kernel for node, option in assignment.options.items()}
+        groups = [(equalization, equalization.group) for equalization in assignment.equalizations]
+        self.inputs = {
+            node.name: equalization for equalization, group in groups for node in group.readers
+        }
+        self.outputs = {node.name for _, group in groups for node in group.writers}
+        self.histograms: dict[str | None, Histogram] = {
+            v.name: p.histogram for v, p in statistics.plain.items()
+        }
+        for name, origin in self.origins.items():
+            self.histograms[name] = statistics.variant(origin.member, origin.equalized).histogram
+        masked = [histogram.extremes for histogram in self.histograms.values() if histogram.masked]
+        self.mask_depth = MASK_DEPTH + 3 * float(np.abs(masked).max(initial=0))
+        self.choices: dict[str, Choice] = {}
+        self.weights: dict[str, Weights] = {}
+        self.layouts: dict[str, object] = {}
+        self.written = {
+            v: given for v in self.model.graph.inputs if (given := boundary.get(name_of(v)))
+        }
+
+    def kernel(self, node: ir.Node) -> Kernel:
+        return self.kernels.get(node.name, self.target.wide_kernel)
+
+    def encoding(self, value: ir.Value, bits: int) -> Encoding:
+        """The one that the value was written in, or else the one that suits it."""
+        if (array := constant(value)) is not None:
+            masks = self.target.wide_bits and array.min(initial=0) < MASK and self._masks(value)
+            return self._mask_encoding(bits) if masks else Encoding.of_constant(array, bits)
+        if value in self.written and self.written[value].bits == bits:
+            return self.written[value]
+        histogram, reader, writer = (
+            self.histograms[value.name],
+            sole_reader(value),
+            value.producer(),
+        )
+        if histogram.masked and op_of(reader) != "Softmax":
+            return self._mask_encoding(bits)
+        if value.is_graph_output() and self.target.integer_boundary and bits == 8:
+            return Encoding.covering(*histogram.extremes)  # clipping would tie the best classes
+        if reader and (origin := self.origins.get(name_of(value))) and not origin.shifted:
+            limit = histogram.wide.high + float(np.abs(parameter(reader, 1)).max())
+            return Encoding.covering(-limit, limit, bits)
+        lends = _clips(reader) or entry(reader).scale == Scale.SHARED
+        if reader and lends and self.kernel(reader).bits == bits:
+            lent, bounds = self.encoding(reader.outputs[0], bits), _clips(writer)
+            if bounds is None or bits == 16 or lent.within(*bounds):
+                return lent
+        return histogram.best[0] if bits == 8 else histogram.wide
+
+    def _masks(self, value: ir.Value) -> bool:
+        results = (self.histograms.get(reader.outputs[0].name) for reader in value.consumers())
+        return any(histogram and histogram.masked for histogram in results)
+
+    def _mask_encoding(self, bits: int) -> Encoding:
+        """A mask saturates here, and so does a score that it is added to: no range grows."""
+        return Encoding.covering(-self.mask_depth, self.mask_depth, bits)
+
+    def choose(self, node: ir.Node) -> None:
+        op, kernel = entry(node), self.kernel(node)
+        kernel = kernel if weight_count(node) else replace(kernel, weights=None)
+        bits, positions = kernel.bits, data_operands(node)
+        reads = [
+            self.encoding(value, bits) if value and position in positions else None
+            for position, value in enumerate(node.inputs)
+            if bits
+        ]
+        first, writes, form = next(iter(reads), None), None, None
+        bias = self._round_weights(node, kernel, first) if kernel.weights else None
+        if bits and kernel.result and is_live(node.outputs[0]):
+            writes = first if is_view(node) and first else self.encoding(node.outputs[0], bits)
+            if op.scale == Scale.SHARED:
+                reads = [writes if read else None for read in reads]
+            if op_of(node) == "Softmax" and bits == 8:
+                writes = op.fixed[bits]
+            scales = [read.scale for read in reads if read]
+            if bias is not None:
+                scales.append(float(self.weights[name_of(node.inputs[1])].scales.max()))
+            # A result that is nearly constant can be given a scale too fine for its operands.
+            writes = replace(
+                writes, scale=max(writes.scale, op.scale.of_sums(scales) / LARGEST_GAIN)
+            )
+            self.written |= dict.fromkeys(node.outputs, writes)
+        if op_of(node) == "Activation" and first and writes:
+            form = self._form(node, first, writes)
+        self.choices[name_of(node)] = Choice(kernel, tuple(reads), writes, form, bias)
+
+    def _form(self, node: ir.Node, reads: Encoding, writes: Encoding) -> Form:
+        original = self.originals[node.name]
+        price = self.price * self.found.sizes[operand(original)]
+        histogram = self.found.through[original]
+        check_usable(self.target, function_of(node), reads, writes, describe(node))
+        forms = form_options(self.target, function_of(node), histogram, reads, writes)
+        return min(forms, key=lambda form: form[2] + price * form[1])[0]
+
+    def _round_weights(self, node: ir.Node, kernel: Kernel, reads: Encoding | None) -> Array | None:
+        """Gives a layer's bias. Readers share a tensor's codes wherever those suit them all."""
+        layer, bias = is_layer(node), None
+        bound_pairs = layer and bounds_pairs(self.target, node, kernel)
+        layout = (op_of(node) == "ConvTranspose", bound_pairs, not layer and bool(kernel.result))
+        for position in entry(node).weights:
+            name = name_of(node.inputs[position])
+            if shared := self.weights.get(name):
+                roomy = not layer or (shared.scales >= least_scales(node, reads)).all()
+                if self.layouts[name] == layout and roomy:
+                    bias = parameter(node, 2) if layer else None
+                    continue
+                set_constant(node, position, parameter(node, position))
+                name = name_of(node.inputs[position])
+            equalization = self.inputs.get(node.name)
+            key = (node.name, position, equalization, node.name in self.outputs, reads, layout)
+            if key not in self.cache:
+                self.cache[key] = (
+                    self._round_layer(node, equalization, reads, bound_pairs)
+                    if layer
+                    else (round_table(parameter(node, position), bool(kernel.result)), None)
+                )
+            (self.weights[name], bias), self.layouts[name] = self.cache[key], layout
+        return bias
+
+    def _round_layer(
+        self, node: ir.Node, applied: Equalization | None, reads: Encoding | None, bound_pairs: bool
+    ) -> tuple[Weights, Array]:
+        original = self.originals[node.name]
+        moments = (
+            None if len(operand(original, 1).consumers()) > 1 else self.found.moments.get(original)
+        )
+        columns = (
+            (by_column(node, applied.scale), by_column(node, applied.shift)) if applied else None
+        )
+        return round_layer(node, moments, columns, reads, bound_pairs)
+
+
+def _clips(node: ir.Node | None) -> tuple[float, float] | None:
+    return function_of(node).clips_to if node and op_of(node) == "Activation" else None

@@ -1,0 +1,77 @@
+"""What follows from sizes alone."""
+
+import onnx_ir as ir
+import torch
+from onnx_ir.passes import common
+from onnxscript.optimizer import fold_constants
+from torch import Tensor
+
+from edge8.exporters.boundary import Array, Feed
+from edge8.exporters.graph.evaluate import Evaluator
+from edge8.exporters.graph.nodes import (
+    captured,
+    constant,
+    is_float,
+    is_live,
+    is_used,
+    name_of,
+    op_of,
+    operand,
+)
+from edge8.exporters.ops.entry import Trait
+from edge8.exporters.ops.table import has
+
+
+def fix_shapes(model: ir.Model, example: Feed) -> ir.Model:
+    """A copy for inputs of the example's shapes. What those decide becomes constant."""
+    model = model.clone()
+    for value, array in _trace(model, example).items():
+        if is_used(value):
+            name, value.name = name_of(value), f"{value.name}#computed"
+            tensor = ir.Tensor(array, name=name)
+            fixed = ir.val(name, tensor.dtype, array.shape, const_value=tensor)
+            model.graph.register_initializer(fixed)
+            value.replace_all_uses_with(fixed, replace_graph_outputs=True)
+    common.RemoveUnusedNodesPass()(model)
+    decided = {n for n in model.graph if op_of(n) == "If" and constant(n.inputs[0]) is not None}
+    if decided:
+        fold_constants(model, should_fold=decided.__contains__)
+        common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    return fix_shapes(model, example) if decided - set(model.graph) else model
+
+
+def _trace(model: ir.Model, example: Feed) -> dict[ir.Value, Array]:
+    """Give every value its shape and type. Returns the data of those that only shapes decide."""
+    known: dict[ir.Value, Array] = {}
+
+    def observe(value: ir.Value, x: Tensor) -> None:
+        node, array = value.producer(), x.numpy()
+        value.shape, value.dtype = ir.Shape(array.shape), ir.DataType.from_numpy(array.dtype)
+        if node and not has(node, Trait.RANDOM):
+            sources = [*filter(None, node.inputs), *captured(node)]
+            fixed = all(v in known or v.const_value is not None for v in sources)
+            if fixed or has(node, Trait.SIZES) or not array.size:
+                known[value] = array
+
+    with torch.no_grad():
+        Evaluator(model)(example, observe)
+    return known
+
+
+def readers_of_sizes(graph: ir.Graph) -> set[ir.Node]:
+    """The nodes that read a float which dynamic sizes alone decide, such as a rotary angle.
+
+    Its range grows with the input's length, so no range from calibration would hold it.
+    """
+    sizes: set[ir.Value] = set()
+    found = set()
+    for node in graph:
+        sources = [v for v in (*node.inputs, *captured(node)) if v and v.const_value is None]
+        # Floats that are picked from a constant, or that repeat one, stay within its range.
+        picked = has(node, Trait.PICKS) and operand(node) not in sources
+        bounded = (picked or op_of(node) == "ConstantOfShape") and is_float(node.outputs[0])
+        if has(node, Trait.SIZES) or (sizes.issuperset(sources) and not bounded):
+            sizes.update(node.outputs)
+        if any(is_live(value) and value in sizes for value in sources):
+            found.add(node)
+    return found

@@ -1,0 +1,1 @@
+"""The ONNX format: its builder, writer and reader."""

@@ -1,0 +1,71 @@
+"""Fourier transforms, as products with their bases. A complex number is a last axis of two."""
+
+import math
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from edge8.exporters.boundary import Array
+from edge8.exporters.ops.entry import Op
+from edge8.exporters.tflite.builder import FLOAT32, Stored, literal, plain
+from edge8.exporters.tflite.matrices import check_size, mix
+from edge8.exporters.tflite.site import Site, fixed
+
+
+def _basis(length: int, parts: int) -> Array:
+    """A column for each sample's real part, and for its imaginary part if it has two."""
+    check_size(length, length)
+    return np.kron(np.eye(length), [1, 1j][:parts])
+
+
+def _interleaved(spectra: Array) -> Array:
+    return np.stack([spectra.real, spectra.imag], 1).reshape(2 * len(spectra), -1)
+
+
+def dft_tflite(
+    at: Site,
+    x: Stored,
+    length: Stored | None = None,
+    axis: Stored | None = None,
+    inverse: int = 0,
+    onesided: int = 0,
+) -> Stored:
+    along = (-2 if axis is None else fixed(axis, "axis").item()) % x.rank
+    size = None if length is None else fixed(length, "length").item()
+    basis = _basis(x.shape[along], x.shape[-1])
+    if inverse and onesided:
+        matrix = np.fft.irfft(basis, size, 0)
+    else:
+        spectra = (np.fft.ifft if inverse else np.fft.fft)(basis, size, 0)
+        matrix = _interleaved(spectra[: at.shape[along]])
+    perm = [*(other for other in range(x.rank - 1) if other != along), along, x.rank - 1]
+    x = x.permuted(perm)
+    y = mix(at.out, at.out.reshape(x, (math.prod(x.shape[:-2]), basis.shape[1])), matrix, 1)
+    return at.out.reshape(y, [at.shape[a] for a in perm]).permuted(np.argsort(perm).tolist())
+
+
+def stft_tflite(
+    at: Site,
+    x: Stored,
+    step: Stored,
+    window: Stored | None = None,
+    length: Stored | None = None,
+    onesided: int = 1,
+) -> Stored:
+    """A strided convolution with the windowed basis."""
+    out, (batch, frames, bins, _) = at.out, at.shape
+    if window is None and length is not None:
+        window = literal(np.ones(fixed(length, "frame length").item()))
+    if window is None:
+        raise NotImplementedError("it has neither a window nor a frame length")
+    weights, parts = fixed(window, "window"), math.prod(x.shape[2:])
+    spectra = np.fft.fft(weights[:, None] * _basis(len(weights), parts), axis=0)[:bins]
+    kernel = literal(_interleaved(spectra).reshape(2 * bins, 1, -1, parts), FLOAT32)
+    x = out.arrange(out.reshape(x, (batch, 1, x.shape[1], parts)), plain(4))
+    options = schema.Conv2DOptionsT(schema.Padding.VALID, fixed(step, "step").item(), 1)
+    inputs = [x, kernel, literal(np.zeros(2 * bins, FLOAT32))]
+    y = out.emit("CONV_2D", inputs, x, options, shape=(batch, 1, frames, 2 * bins))
+    return out.reshape(y, at.shape)
+
+
+OPS = {"DFT": Op(None, dft_tflite), "STFT": Op(None, stft_tflite)}

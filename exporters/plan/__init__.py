@@ -1,0 +1,1 @@
+"""The plan, which is the one contract between calibration, the writers and the report."""

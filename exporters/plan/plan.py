@@ -1,0 +1,60 @@
+"""The plan: a program, and every choice of format, scale and integer weight. Writers make none."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+
+from edge8.exporters.boundary import Metadata, Port
+from edge8.exporters.graph.nodes import name_of
+from edge8.exporters.graph.program import Program
+from edge8.exporters.ops.table import entry
+from edge8.exporters.plan.choice import Choice, Weights
+from edge8.exporters.plan.encoding import Encoding
+from edge8.exporters.targets.target import Board, Target
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What calibration saw of a tensor, and the share of the noise that its rounding should add."""
+
+    extremes: tuple[float, float]
+    share: float
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """With no choices, it is a float export. Nothing changes a plan: a rewrite gives another.
+
+    `choices` are by node, and the rest by tensor. `boundary` has the encoding of each input and
+    output that is not to be float; those named in `unsigned` hold their codes as uint8.
+    """
+
+    program: Program
+    target: Target | None = None
+    choices: Mapping[str, Choice] = field(default_factory=dict)
+    weights: Mapping[str, Weights] = field(default_factory=dict)
+    boundary: Mapping[str, Encoding] = field(default_factory=dict)
+    unsigned: frozenset[str] = frozenset()
+    preprocessing: Mapping[str, Any] = field(default_factory=dict)
+    board: Board = field(default_factory=Board)
+    forecasts: Mapping[str, Forecast] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+    @property
+    def model(self) -> ir.Model:
+        return self.program.main
+
+    def choice(self, node: ir.Node) -> Choice:
+        return self.choices.get(name_of(node), Choice())
+
+    def rounded(self, node: ir.Node) -> dict[int, Weights]:
+        """The node's integer weights, by the position of the operand that they stand for."""
+        positions = entry(node).weights if self.choice(node).kernel.weights else ()
+        return {position: self.weights[name_of(node.inputs[position])] for position in positions}
+
+    def metadata(self, inputs: Iterable[Port], outputs: Iterable[Port]) -> str:
+        target = self.target.name if self.target else None
+        ports = tuple(inputs), tuple(outputs)
+        return Metadata(target, *ports, self.preprocessing, self.program.state).to_json()

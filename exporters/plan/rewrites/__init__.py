@@ -1,0 +1,1 @@
+"""Changes that suit a plan to its target, and alter no result beyond rounding."""

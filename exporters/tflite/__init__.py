@@ -1,0 +1,1 @@
+"""The TFLite format: its builder, writer and reader."""

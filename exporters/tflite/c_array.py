@@ -1,0 +1,135 @@
+"""Write a .tflite file as C source, with all that firmware needs to run it on TFLite Micro."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from edge8.exporters.errors import Edge8Error, blamed_on
+from edge8.exporters.runtimes.slots import Slot, as_recorded
+from edge8.exporters.targets.micro import MICRO_OPS
+from edge8.exporters.tflite.reader import TfliteFile
+
+BYTES_A_LINE = 16
+
+METHODS = {name.lower(): f"Add{name}" for name in MICRO_OPS.split()}
+
+HEADER = """\
+/* Written by edge8. */
+#ifndef {macro}_H
+#define {macro}_H
+
+#ifdef __cplusplus
+extern "C" {{
+#endif
+
+/* Pass this to tflite::GetModel. */
+extern const unsigned char {symbol}[{size}];
+#define {macro}_SIZE {size}
+
+/* An estimate: check it on the device with arena_used_bytes(). Align the arena to 16 bytes. */
+#define {macro}_ARENA_SIZE {arena}
+
+/* For a tflite::MicroMutableOpResolver<{macro}_OP_COUNT>. */
+#define {macro}_OP_COUNT {op_count}
+#define {macro}_REGISTER_OPS(resolver) \\
+  do {{ \\
+{registrations}  }} while (0)
+
+/* real = SCALE * (stored - ZERO_POINT). A tensor that is not quantised has 1 and 0. */
+{boundary}
+
+#ifdef __cplusplus
+}}
+#endif
+
+#endif
+"""
+
+SOURCE = """\
+/* Written by edge8. */
+#include "{symbol}.h"
+
+#ifdef __cplusplus
+alignas(16)
+#else
+_Alignas(16)
+#endif
+const unsigned char {symbol}[{size}] = {{
+"""
+
+
+def write_c_array(path: Path, folder: Path, arena_bytes: int) -> tuple[Path, Path]:
+    """Write `NAME_model.h` and `NAME_model.c`, and return their paths.
+
+    `arena_bytes` is a `MicroSession`'s, or for a compiled Ethos-U file its `VelaResult`'s.
+    """
+    with blamed_on(path, "it cannot be read"):
+        file = TfliteFile(path.read_bytes())
+        file.check_fits_micro()
+        methods, metadata = _methods(file), file.metadata
+        inputs = as_recorded(file.inputs, metadata.inputs) if metadata else file.inputs
+        outputs = as_recorded(file.outputs, metadata.outputs) if metadata else file.outputs
+    symbol = _identifier(path.stem)
+    macro, size = symbol.upper(), len(file.content)
+    boundary = [*_defines(f"{macro}_INPUT", inputs), "", *_defines(f"{macro}_OUTPUT", outputs)]
+    header, source = folder / f"{symbol}.h", folder / f"{symbol}.c"
+    folder.mkdir(parents=True, exist_ok=True)
+    text = HEADER.format(
+        symbol=symbol,
+        macro=macro,
+        size=size,
+        arena=arena_bytes,
+        op_count=len(methods),
+        registrations="".join(f"    (resolver).{method}(); \\\n" for method in methods),
+        boundary="\n".join(boundary),
+    )
+    header.write_text(text, "ascii")
+    with source.open("w", encoding="ascii") as out:
+        out.write(SOURCE.format(symbol=symbol, size=size))
+        for start in range(0, size, BYTES_A_LINE):
+            row = file.content[start : start + BYTES_A_LINE].hex(",")
+            out.write(f"  0x{row.replace(',', ',0x')},\n")
+        out.write("};\n")
+    return header, source
+
+
+def _methods(file: TfliteFile) -> list[str]:
+    ops = {op.op for op in file.ops(every_subgraph=True)}
+    keys = {op: re.sub("^tflite|[-_]", "", op.lower()) for op in ops}
+    if missing := sorted(op for op, key in keys.items() if key not in METHODS):
+        raise Edge8Error(
+            f"TFLite Micro has no kernel for {', '.join(missing)}. Rewrite the model without it."
+        )
+    return sorted({METHODS[key] for key in keys.values()})
+
+
+def _defines(prefix: str, slots: Sequence[Slot]) -> Iterator[str]:
+    yield f"#define {prefix}_COUNT {len(slots)}"
+    for slot in slots:
+        # A file stores 1 for a dynamic axis, and Micro never resizes.
+        shape = [size if isinstance(size, int) else 1 for size in slot.stored.shape]
+        values = {
+            "NAME": _literal(slot.port.name),
+            "TYPE": _literal(slot.stored.dtype.name),
+            "RANK": len(shape),
+            "SHAPE": f"{{{', '.join(map(str, shape or [1]))}}}",
+            "SCALE": f"{slot.port.scale or 1:.9e}f",
+            "ZERO_POINT": f"({slot.port.zero_point})",
+        }
+        if slot.port.layout != "source":
+            yield f"/* Channel-last: the source's axes in the order {slot.port.permutation}. */"
+        for key, value in values.items():
+            yield f"#define {prefix}_{slot.position}_{key} {value}"
+
+
+def _identifier(stem: str) -> str:
+    name = "_".join([*re.findall("[a-z0-9]+", stem.lower()), "model"])
+    return f"edge8_{name}" if name[0].isdigit() else name
+
+
+def _literal(text: str) -> str:
+    """Octal escapes leave no quote, trigraph or comment for the compiler to act on."""
+    plain = (
+        chr(b) if re.fullmatch(rb"[\w .:-]", bytes([b])) else f"\\{b:03o}" for b in text.encode()
+    )
+    return f'"{"".join(plain)}"'

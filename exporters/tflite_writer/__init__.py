@@ -1,1 +1,0 @@
-"""Writes a graph and its plan as a TFLite file."""

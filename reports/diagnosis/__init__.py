@@ -1,0 +1,1 @@
+"""Where in a file its error comes from."""

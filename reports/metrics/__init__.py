@@ -1,0 +1,1 @@
+"""The figures of a file, and the limits that they are held to."""

@@ -1,0 +1,138 @@
+"""What a file must achieve, and by how much it falls short."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields
+
+from edge8.calibration.data.samples import Samples
+from edge8.exporters.boundary import Array, Feed
+from edge8.exporters.errors import Edge8Error
+from edge8.reports.metrics.fidelity import Fidelity
+
+Metric = Callable[[Callable[[Feed], list[Array]], Samples], float]
+
+COLLAPSE = "collapse"
+COLLAPSED_SQNR = 6.0  # the error is half the size of the output
+COLLAPSED_AGREEMENT = 75.0
+COLLAPSED_RESPONSE = 0.05
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Limits in dB, percent, points of top-1, and bytes.
+
+    `metric(run, samples)` is the user's own figure, higher being better; `run(feed)` gives the
+    outputs for a batch. It is reported even without `min_metric`.
+    """
+
+    min_sqnr: float | None = None
+    min_agreement: float | None = None
+    max_drop: float | None = None
+    max_ram: int | None = None
+    max_flash: int | None = None
+    metric: Metric | None = None
+    min_metric: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, limit in self.limits.items():
+            if not math.isfinite(limit):
+                raise Edge8Error(f"{flag(name)} is {limit}. Give a finite number")
+            if name in ("max_ram", "max_flash") and limit <= 0:
+                raise Edge8Error(f"{flag(name)} is {limit}. Give a positive number of bytes")
+        if self.min_agreement is not None and not 1 < self.min_agreement <= 100:
+            raise Edge8Error(
+                f"--min-agreement is {self.min_agreement:g}, but it is a percentage above 1 and "
+                "up to 100. For 95%, give 95"
+            )
+        if self.min_metric is not None and self.metric is None:
+            raise Edge8Error("min_metric has no metric to measure. Give metric= as well")
+
+    @property
+    def limits(self) -> dict[str, float]:
+        """The limits that are set."""
+        given = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "metric"}
+        return {name: float(limit) for name, limit in given.items() if limit is not None}
+
+    def check_labels(self, samples: Samples, option: str = "--labels") -> None:
+        """The cheap check before long work."""
+        if self.max_drop is not None and samples.labels is None:
+            raise Edge8Error(
+                f"--max-drop compares top-1 accuracy, which needs labels. Give {option}, "
+                "or use --min-agreement"
+            )
+
+
+@dataclass(frozen=True)
+class Shortfall:
+    """`limit` is a field of `Budget`, or `COLLAPSE`. `gap` is in the limit's unit, if measured."""
+
+    limit: str
+    message: str
+    gap: float | None = None
+
+
+def flag(limit: str) -> str:
+    return limit if limit == "min_metric" else "--" + limit.replace("_", "-")
+
+
+def shortfalls(
+    budget: Budget,
+    fidelity: Fidelity,
+    *,
+    metric: float | None = None,
+    ram: int | None = None,
+    flash: int | None = None,
+) -> list[Shortfall]:
+    """Every way in which a measured file fails; a collapse counts even with no budget.
+
+    Memory limits are checked only where `ram` and `flash` are given.
+    """
+    found = [Shortfall(COLLAPSE, reason) for reason in collapses(fidelity)][:1]
+    agreement, drop = (e.value if e else None for e in (fidelity.agreement, fidelity.drop))
+    figures = {
+        "min_sqnr": ("SQNR", fidelity.worst_sqnr, "{:.2f} dB", "{:.2f} dB"),
+        "min_agreement": ("agreement", agreement, "{:.2f}%", "{:.2f} points"),
+        "max_drop": ("the drop in top-1", drop, "{:.2f} points", "{:.2f} points"),
+        "max_ram": ("RAM", ram, "{:,.0f} bytes", "{:,.0f} bytes"),
+        "max_flash": ("flash", flash, "{:,.0f} bytes", "{:,.0f} bytes"),
+        "min_metric": ("your metric", metric, "{:.4g}", "{:.4g}"),
+    }
+    for name, limit in budget.limits.items():
+        noun, value, form, gap_form = figures[name]
+        if value is None and name in ("max_ram", "max_flash"):
+            continue
+        if value is None or not math.isfinite(value):
+            found.append(unmeasured(name, f"{noun} has no value for this model and data"))
+            continue
+        floor = name.startswith("min")
+        gap = limit - value if floor else value - limit
+        if gap > 1e-9:
+            miss = f"{gap_form.format(gap)} {'short of' if floor else 'over'}"
+            message = f"{noun} is {form.format(value)}, {miss} {flag(name)} {limit:.10g}"
+            found.append(Shortfall(name, message, gap))
+    return found
+
+
+def unmeasured(limit: str, why: str) -> Shortfall:
+    """A limit that cannot be checked is not met."""
+    return Shortfall(limit, f"{flag(limit)} cannot be checked: {why}")
+
+
+def collapses(fidelity: Fidelity) -> Iterator[str]:
+    for output in fidelity.outputs:
+        name = f"output {output.name!r}"
+        if output.non_finite:
+            yield f"{name} holds {output.non_finite} values that are NaN or infinite"
+        if output.equal is not None:
+            if (output.equal.high or 0) < COLLAPSED_AGREEMENT:
+                yield f"only {output.equal.value:.1f}% of {name} equals the float model's"
+            continue
+        levels = [(name, output.sqnr), *((f"{p.name!r} in {name}", p.sqnr) for p in output.parts)]
+        for what, sqnr in levels:
+            if sqnr.value < COLLAPSED_SQNR:
+                yield f"{what} is mostly noise, at an SQNR of {sqnr.value:.1f} dB"
+        if output.response is not None and output.response < COLLAPSED_RESPONSE:
+            yield f"{name} is the same whatever the input, and the float model's is not"
+    agreement = fidelity.agreement
+    if fidelity.class_scores and agreement and (agreement.high or 0) < COLLAPSED_AGREEMENT:
+        yield f"it agrees with the float model on only {agreement.value:.1f}% of decisions"

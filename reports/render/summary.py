@@ -1,0 +1,156 @@
+"""The verdict in words and figures, which every form of the report shares."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from edge8.reports.diagnosis.record import Finding
+from edge8.reports.metrics.budget import COLLAPSE, flag
+from edge8.reports.metrics.intervals import EXACT_DB, Estimate
+from edge8.reports.record import FileReport, Results, Speed
+from edge8.reports.render.terminal import counted
+
+
+@dataclass(frozen=True)
+class Figure:
+    label: str
+    value: str
+    detail: str = ""
+
+
+def db(value: float) -> str:
+    return "exact" if value >= EXACT_DB else f"{value:.1f} dB"
+
+
+def ms(value: float) -> str:
+    if value < 0.1:
+        return f"{1000 * value:.3g} µs"
+    return f"{value:,.0f} ms" if value >= 100 else f"{value:.3g} ms"
+
+
+def size(count: float) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def span(estimate: Estimate, form: str = ".1f") -> str:
+    return "" if estimate.low is None else f"{estimate.low:{form}} to {estimate.high:{form}}"
+
+
+def titles(report: Results) -> list[str]:
+    """Targets where they tell the files apart, else file names."""
+    targets = [file.target for file in report.files if file.target]
+    return targets if len(set(targets)) == len(report.files) else [f.name for f in report.files]
+
+
+def headline(report: Results) -> str:
+    bad = [(t, f) for t, f in zip(titles(report), report.files, strict=True) if not f.ok]
+    if bad:
+        verbs = {"budget missed": "missed the budget"}
+        return "; ".join(f"{t} {verbs.get(f.verdict, f.verdict)}" for t, f in bad)
+    subject = "The file" if len(report.files) == 1 else "Every file"
+    if report.budget:
+        return f"{subject} meets the budget"
+    # With no budget there is nothing to pass, so the figures speak.
+    measured = [file.fidelity for file in report.files if file.fidelity]
+    agreements = [f.agreement.value for f in measured if f.agreement and f.class_scores]
+    levels = [f.worst_sqnr for f in measured if not all(output.equal for output in f.outputs)]
+    if levels and min(levels) >= EXACT_DB:
+        return f"{subject} matches float exactly"
+    reached = [f"{min(agreements):.1f}% agreement"] if agreements else []
+    reached += [db(min(levels))] if levels else []
+    return f"{subject} reaches {' and '.join(reached)} against float"
+
+
+def basis(report: Results) -> str:
+    source = " held back from the data, since none was given to validate on"
+    limits = " ".join(f"{flag(name)} {limit:.10g}" for name, limit in report.budget.items())
+    return (
+        f"Measured on {counted(report.samples, 'sample')}{source * report.context.held_back}. "
+        f"Ranges are 95% intervals. {f'Budget: {limits}' if limits else 'No budget was set'}."
+    )
+
+
+def accuracy_figures(report: Results, file: FileReport) -> Iterator[Figure]:
+    if (found := file.fidelity) is None:
+        return
+    if not all(output.equal for output in found.outputs):
+        yield Figure("SQNR", db(found.sqnr.value), span(found.sqnr))
+    if found.worst_sqnr < found.sqnr.value:
+        yield Figure("worst part", db(found.worst_sqnr))
+    if found.agreement and (found.class_scores or "min_agreement" in report.budget):
+        yield Figure("agreement", f"{found.agreement.value:.1f}%", span(found.agreement))
+    if found.top1 and found.float_top1 and found.drop:
+        yield Figure("top-1", f"{found.top1.value:.1f}%", f"float {found.float_top1.value:.1f}%")
+        chance = (found.drop.low or 0) <= 0 <= (found.drop.high or 0)
+        detail = span(found.drop) + ", within noise" * chance
+        yield Figure("top-1 drop", f"{found.drop.value:.1f} pt", detail)
+    yield Figure("cosine", f"{found.cosine.value:.4f}", span(found.cosine, ".4f"))
+    yield Figure("largest error", f"{found.largest_error:.3g}")
+    if file.metric is not None:
+        before = report.reference.metric
+        yield Figure(
+            "your metric", f"{file.metric:.4g}", "" if before is None else f"float {before:.4g}"
+        )
+
+
+def speed_figures(speed: Speed | None, prefix: str = "") -> Iterator[Figure]:
+    if speed is None:
+        return
+    yield Figure(f"{prefix}latency", ms(speed.p50), f"p90 {ms(speed.p90)}")
+    if speed.float_p50 and speed.float_p90:
+        yield Figure(f"{prefix}float latency", ms(speed.float_p50), f"p90 {ms(speed.float_p90)}")
+    if speed.speedup:
+        yield Figure(f"{prefix}speed-up", f"{speed.speedup.value:.2f}×", span(speed.speedup, ".2f"))
+
+
+def figures(report: Results, file: FileReport) -> Iterator[Figure]:
+    yield from accuracy_figures(report, file)
+    yield from speed_figures(file.speed)
+    yield from speed_figures(file.device, "device ")
+    if file.size is not None:
+        yield Figure("size", size(file.size), f"{file.size / report.reference.size:.0%} of float")
+    if file.npu:
+        yield Figure("NPU cycles", f"{file.npu.estimated_cycles:,}", "compiler's estimate")
+        yield Figure("ops on the CPU", str(len(file.npu.fallbacks)))
+    elif ops := file.placement:
+        others = {"dynamic": ops.dynamic, "float": ops.floating, "undelegated": ops.undelegated}
+        detail = ", ".join(f"{number} {kind}" for kind, number in others.items() if number)
+        total = ops.integer + ops.dynamic + ops.floating
+        yield Figure("integer ops", f"{ops.integer}/{total}", detail)
+    if file.ram is not None:
+        yield Figure("RAM", size(file.ram), f"{size(file.npu.sram)} SRAM" if file.npu else "arena")
+    if file.flash is not None:
+        yield Figure("flash", size(file.flash))
+
+
+def problems(file: FileReport) -> Iterator[str]:
+    """What a reader must not miss."""
+    if file.failure:
+        yield f"Failed: {file.failure}"
+    for shortfall in file.shortfalls:
+        yield f"{'Collapsed' if shortfall.limit == COLLAPSE else 'Missed'}: {shortfall.message}."
+    if file.diagnosis and file.diagnosis.drift.warning:
+        yield file.diagnosis.drift.warning
+    if file.slower:
+        yield file.slower
+    if file.npu and (left := file.npu.fallbacks):
+        ops = ", ".join(dict.fromkeys(fallback.op for fallback in left))
+        yield f"The CPU keeps {counted(len(left), 'op')} ({ops}), which the cycles leave out."
+
+
+def culprit(file: FileReport) -> Finding | None:
+    """The layer to look at first, if accuracy falls short or that layer alone spoils it."""
+    inaccurate = any(s.limit not in ("max_ram", "max_flash") for s in file.shortfalls)
+    for worst in file.diagnosis.findings[:1] if file.diagnosis else ():
+        if inaccurate or (worst.share > 0.5 and worst.alone_sqnr < 20):
+            return worst
+    return None
+
+
+def blame(finding: Finding) -> str:
+    return (
+        f"Worst layer: {finding.layer} ({finding.share:.0%} of the noise). {finding.cause} "
+        "To mend it, run edge8 quantize with"
+    )
