@@ -102,7 +102,9 @@ class CostModel:
 
     def __call__(self, node: ir.Node, equalization: Equalization | None = None) -> list[Option]:
         if (node, equalization) not in self._known:
-            self._known[node, equalization] = list(self._options(node, equalization))
+            options = self._options(node, equalization)
+            legal = [o for o in options if not self.target.objection(node, o.kernel.bits)]
+            self._known[node, equalization] = legal
         return self._known[node, equalization]
 
     def _options(self, node: ir.Node, equalization: Equalization | None) -> Iterator[Option]:

@@ -126,7 +126,10 @@ class _Chooser:
         if missing := [node for node in self.graph if not self.options(node, None)]:
             raise Edge8Error(
                 f"{target.name} has no integer form of these nodes:\n"
-                + "".join(f"  {describe(node)}\n" for node in missing)
+                + "".join(
+                    f"  {': '.join(filter(None, (describe(node), target.objection(node, 8))))}\n"
+                    for node in missing
+                )
                 + "Rewrite them with supported ops (see docs/ops.md), or choose a CPU target."
             )
         times = (min(option.time for option in self.options(node, None)) for node in self.graph)

@@ -121,11 +121,9 @@ class _Planner:
             return self._mask_encoding(bits) if masks else Encoding.of_constant(array, bits)
         if value in self.written and self.written[value].bits == bits:
             return self.written[value]
-        histogram, reader, writer = (
-            self.histograms[value.name],
-            sole_reader(value),
-            value.producer(),
-        )
+        histogram = self.histograms[value.name]
+        reader = sole_reader(value)
+        writer = value.producer()
         if histogram.masked and op_of(reader) != "Softmax":
             return self._mask_encoding(bits)
         if value.is_graph_output() and self.target.integer_boundary and bits == 8:

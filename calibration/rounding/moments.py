@@ -136,11 +136,9 @@ class Moments:
         offset, squares = self._sums / self._weight
         mean = (offset + self._origin).astype(np.float32)
         columns = self._by_column(np.array([offset, mean, squares - offset**2], np.float32))
-        offsets, self.mean, self.variance = (
-            columns[..., 0],
-            columns[..., 1],
-            columns[..., 2].clip(0),
-        )
+        offsets = columns[..., 0]
+        self.mean = columns[..., 1]
+        self.variance = columns[..., 2].clip(0)
         self.covariances = []
         for block in self.blocks:
             product, centre = self._products.pop(0), offsets[:, block]

@@ -139,12 +139,10 @@ class Collector:
             self._add_layer(node, source, reading)
 
     def _add(self, reading: Reading, equalization: Equalization | None) -> None:
-        value, x, gradient, equalized = (
-            reading.value,
-            reading.x,
-            reading.gradient,
-            bool(equalization),
-        )
+        value = reading.value
+        x = reading.x
+        gradient = reading.gradient
+        equalized = bool(equalization)
         variant, own = self.found.variant(value, equalized), (value, equalized) not in self.borrowed
         axis = self.row_axes.get(value) if reading.index in self.summed else None
         if equalization and (own or axis):
@@ -190,10 +188,8 @@ class Collector:
 
     def _keep_scores_apart(self, softmax: ir.Node, scores: Tensor) -> None:
         """Clipping a low score would raise its probability, though its gradient is nil."""
-        histogram, axis = (
-            self.found.plain[operand(softmax)].histogram,
-            softmax.attributes.get_int("axis"),
-        )
+        histogram = self.found.plain[operand(softmax)].histogram
+        axis = softmax.attributes.get_int("axis")
         best = scores.amax(-1 if axis is None else axis)
         floor = float(best.where(best > MASK, math.inf).min()) - SOFTMAX_DEPTH
         histogram.firm_low = min(histogram.firm_low, max(floor, float(scores.min())))

@@ -150,10 +150,8 @@ class _Network(Simulator):
                 choice, reads=reads, writes=choice.writes and new.get(choice.writes, choice.writes)
             )
             if node in self.shifts:
-                name, pairs = (
-                    name_of(node.inputs[1]),
-                    bounds_pairs(self.plan.target, node, choice.kernel),
-                )
+                name = name_of(node.inputs[1])
+                pairs = bounds_pairs(self.plan.target, node, choice.kernel)
                 codes = bound_codes(node, self.weights[name].codes.detach().cpu().numpy(), pairs)
                 weights[name] = replace(weights[name], codes=codes)
                 choice = replace(choice, bias=self.parameters(node)[2].detach().cpu().numpy())

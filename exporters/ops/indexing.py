@@ -10,7 +10,15 @@ from ai_edge_litert import schema_py_generated as schema
 from torch import Tensor
 
 from edge8.exporters.boundary import Array
-from edge8.exporters.graph.nodes import attributes, constant_operand, is_live, op_of, parameter
+from edge8.exporters.graph.nodes import (
+    attributes,
+    constant_operand,
+    is_live,
+    op_of,
+    operand,
+    parameter,
+    shape_of,
+)
 from edge8.exporters.onnx.builder import OnnxTensor
 from edge8.exporters.onnx.site import OnnxSite
 from edge8.exporters.ops.arithmetic import where_tflite
@@ -19,7 +27,7 @@ from edge8.exporters.plan.choice import Choice, Steps
 from edge8.exporters.plan.encoding import CODES, Encoding
 from edge8.exporters.plan.forms.rows import RowSteps, up_to
 from edge8.exporters.tflite.builder import FLOAT32, Builder, Stored, integers, literal
-from edge8.exporters.tflite.elementwise import binary, predicate, reduce_axes, unary
+from edge8.exporters.tflite.elementwise import binary, predicate, unary
 from edge8.exporters.tflite.pieces import from_the_start, join, look_up, take
 from edge8.exporters.tflite.site import Site, fixed
 
@@ -159,8 +167,10 @@ def _row_places(out: Builder, shape: tuple[int, ...], indices: Stored, batch_dim
     batches = batches.reshape(shape[:batch_dims] + (1,) * (indices.rank - batch_dims))
     if indices.data is not None:
         return integers(indices.data @ _steps(indexed) + batches[..., 0])
-    rows = reduce_axes(out, "SUM", binary(out, "MUL", indices, integers(_steps(indexed))), [-1])
-    return out.reshape(binary(out, "ADD", rows, integers(batches)), indices.shape[:-1])
+    terms, rows = binary(out, "MUL", indices, integers(_steps(indexed))), integers(batches)
+    for column in range(len(indexed)):  # TFLite Micro has no SUM of indices
+        rows = binary(out, "ADD", take(out, terms, [column], terms.rank - 1), rows)
+    return out.reshape(rows, indices.shape[:-1])
 
 
 def _as_rows(out: Builder, x: Stored, axes: int) -> Stored:
@@ -175,6 +185,18 @@ def gather_elements_tflite(at: Site, x: Stored, indices: Stored, axis: int = 0) 
 def gather_nd_tflite(at: Site, x: Stored, indices: Stored, batch_dims: int = 0) -> Stored:
     rows = _as_rows(at.out, x, batch_dims + indices.shape[-1])
     return look_up(at.out, rows, _row_places(at.out, x.shape, indices, batch_dims), 0)
+
+
+def gather_nd_onnx(at: OnnxSite) -> OnnxTensor | None:
+    """QNN's GatherND of codes picks the wrong ones, so known places become a Gather."""
+    indices = constant_operand(at.node, 1)
+    if not at.out.integer_only or indices is None or attributes(at.node).get("batch_dims"):
+        return None
+    shape, depth = shape_of(operand(at.node)), indices.shape[-1]
+    places = (indices % shape[:depth] @ _steps(shape[:depth])).ravel()
+    y = at.out.view("Reshape", at.read(0), [np.array([-1, *shape[depth:]])], f"{at.name}#rows")
+    y = at.out.view("Gather", y, [places], f"{at.name}#picked")
+    return at.out.view("Reshape", y, [np.array(shape_of(at.node.outputs[0]))], at.name)
 
 
 def _overwrite(out: Builder, rows: Stored, places: Stored, updates: Stored, how: str) -> Stored:
@@ -258,7 +280,7 @@ OPS = {
         forms={"scaled rows": scaled_rows},
     ),
     "GatherElements": view(gather_elements, gather_elements_tflite),
-    "GatherND": view(gather_nd, gather_nd_tflite),
+    "GatherND": view(gather_nd, gather_nd_tflite, onnx=gather_nd_onnx),
     "OneHot": Op(None, one_hot_tflite),
     "ScatterElements": Op(scatter_elements, scatter_elements_tflite),
     "ScatterND": Op(scatter_nd, scatter_nd_tflite),

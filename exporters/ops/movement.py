@@ -17,7 +17,15 @@ from edge8.exporters.graph.nodes import attributes, constant_operand, operand
 from edge8.exporters.ops.entry import Axes, Op, Scale, Trait, first_operand, same_axes, view
 from edge8.exporters.ops.steps import MOST_PARTS
 from edge8.exporters.tflite.builder import FLOAT32, Stored, literal, plain
-from edge8.exporters.tflite.pieces import by_position, crop, join, pad_constant, stride, take
+from edge8.exporters.tflite.pieces import (
+    by_position,
+    crop,
+    is_wide,
+    join,
+    pad_constant,
+    stride,
+    take,
+)
 from edge8.exporters.tflite.site import Site, fixed
 from edge8.exporters.tflite.windows import Ints, torch_pads
 
@@ -200,7 +208,12 @@ def pad_tflite(
     if mode == "constant":
         fill = 0 if value is None else fixed(value, "fill").item()
         return pad_constant(out, x, widths.tolist(), fill)
-    if mode == "reflect" and (widths.max(1) < x.shape).all() and x.dtype == FLOAT32:
+    if (
+        mode == "reflect"
+        and (widths.max(1) < x.shape).all()
+        and x.dtype == FLOAT32
+        and not is_wide(x)
+    ):
         options = schema.MirrorPadOptionsT(schema.MirrorPadMode.REFLECT)
         return out.emit(
             "MIRROR_PAD", [x, by_position(x, widths.tolist())], x, options, shape=at.shape

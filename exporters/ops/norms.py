@@ -279,7 +279,7 @@ def log_softmax_tflite(at: Site, x: Stored, axis: int = -1) -> Stored:
 
 def softmax_in_integers(at: Site, x: Stored, axis: int = -1) -> Stored:
     out, x = at.out, at.out.last(x, axis)
-    rows = as_rows(out, x) if len(at.steps) > 1 else x
+    rows = as_rows(out, x) if len(at.steps) > 1 else out.restate(x, x.stored_shape, plain(x.rank))
     return out.restate(at.run(at.steps, x=rows), x.shape, x.order)
 
 

@@ -57,10 +57,8 @@ def lite_tracer(path: Path) -> Tracer:
         session.bind(inputs)()
         tensors: dict[str, Array] = {}
         for detail in filter(None, map(details.get, live)):
-            (scale, zero_point), real = (
-                detail["quantization"],
-                np.dtype(detail["dtype"]).kind == "f",
-            )
+            (scale, zero_point) = detail["quantization"]
+            real = np.dtype(detail["dtype"]).kind == "f"
             if scale or real:
                 array = session.interpreter.get_tensor(detail["index"])
                 array = array if real else dequantize(array, scale, zero_point)

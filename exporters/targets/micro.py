@@ -1,5 +1,7 @@
 """TFLite Micro on a Cortex-M, where a wide node runs in int16."""
 
+from typing import TYPE_CHECKING
+
 from edge8.exporters.plan.formats import INT8, INT16
 from edge8.exporters.targets.tables import (
     COPIES,
@@ -11,6 +13,9 @@ from edge8.exporters.targets.tables import (
     piece_costs,
 )
 from edge8.exporters.targets.target import Extra, LayerCost, Runtime, Target
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 # MicroMutableOpResolver has a method AddNAME for each of these.
 MICRO_OPS = """
@@ -43,6 +48,12 @@ WIDE_FORMS = {
     **piece_costs(177.0),
 }
 
+
+def _gather_limit(node: "ir.Node", bits: int) -> str | None:
+    x, indices = (value and value.const_value is None for value in node.inputs)
+    return "it looks up 16-bit values" if bits == 16 and x and indices else None
+
+
 # Estimates, in cycles of a Cortex-M with DSP instructions and CMSIS-NN.
 _MOVES = f"{COPIES} Pad MaxPool Max Min Where Cast SpaceToDepth GatherND"
 MICRO = Target(
@@ -73,6 +84,7 @@ MICRO = Target(
     },
     narrow_forms=FORMS,
     wide_forms=WIDE_FORMS,
+    limits=dict.fromkeys(("Gather", "GatherND"), _gather_limit),
     conversion=20.0,
     wide_bits=16,
     integer_boundary=True,

@@ -4,13 +4,17 @@ Costs are nanoseconds on one x86-64 core with AVX-512 VNNI, or cycles on an NPU.
 ratios within a target matter. Choices read these tables and never a clock, so they repeat.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.plan.formats import FLOAT, INT16, Kernel
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 
 class Runtime(Enum):
@@ -88,6 +92,8 @@ class Target:
     # The time for each element, by integer form of activation (see `plan.forms`).
     narrow_forms: Mapping[str, float]
     wide_forms: Mapping[str, float] = field(default_factory=dict)
+    # By op, what its kernels of so many bits refuse or get wrong: the reason, or nothing.
+    limits: Mapping[str, Callable[["ir.Node", int], str | None]] = field(default_factory=dict)
     conversion: float = 0.1
     wide_bits: int | None = None
     # Whether it is a small device, which has no float even at the boundary.
@@ -119,6 +125,10 @@ class Target:
     @property
     def wide_kernel(self) -> Kernel:
         return INT16 if self.wide_bits else FLOAT
+
+    def objection(self, node: "ir.Node", bits: int | None) -> str | None:
+        check = self.limits.get(node.op_type)
+        return check(node, bits) if check and bits else None
 
     def require(self) -> None:
         if self.extra and not self.extra.installed:

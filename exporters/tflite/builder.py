@@ -19,6 +19,8 @@ from edge8.exporters.tflite.operators import working_type
 
 Shape = tuple[int, ...]
 FLOAT32 = np.dtype(np.float32)
+# TFLite Micro's TRANSPOSE takes no more, so further axes move one at a time.
+MOST_TRANSPOSED_AXES = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,6 +175,11 @@ class Builder:
         starts = [
             p for i, p in enumerate(moved) if not i or long.index(p) != long.index(moved[i - 1]) + 1
         ]
+        if len(starts) > MOST_TRANSPOSED_AXES and x.encoding:
+            first = next(a for a, b in zip(order, x.order, strict=True) if a != b)
+            rest = [axis for axis in x.order if axis != first]
+            rest.insert(order.index(first), first)
+            return self.arrange(self.arrange(x, rest), order)
         if x.rank <= 4 or len(starts) == x.rank:
             options = schema.TransposeOptionsT()
             return self.emit("TRANSPOSE", [x, integers(perm)], x, options, order=order)
@@ -193,7 +200,7 @@ class Builder:
         return self.emit("RESHAPE", [x, integers(result.stored_shape)], result, options)
 
     def reshape(self, x: Stored, shape: Sequence[int]) -> Stored:
-        """The source's Reshape. Shape stay where they are stored unless it merges across them."""
+        """The source's Reshape. Axes stay where they are stored unless it merges across them."""
         runs = _matching_runs(x.shape, shape)
         stored = [axis for axis in x.order if x.shape[axis] > 1]
         runs.sort(key=lambda run: stored.index(run[0][0]))

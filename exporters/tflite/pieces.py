@@ -1,7 +1,9 @@
 """Operators that cut, pad, pick from and join tensors."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
@@ -12,11 +14,18 @@ from edge8.exporters.tflite.operators import MOST_AXES
 
 # XNNPACK takes a concatenation of at most this many tensors.
 MOST_PARTS = 4
+# TFLite Micro's STRIDED_SLICE takes no more.
+MOST_STRIDED_AXES = 4
 
 
 def by_position(x: Stored, values: Sequence[object]) -> Stored:
     """A value for each of the source's axes, in the order in which `x` is stored."""
     return integers([values[axis] for axis in x.order])
+
+
+def is_wide(x: Stored) -> bool:
+    """TFLite Micro has no GATHER and no MIRROR_PAD for 16 bits."""
+    return x.encoding is not None and x.encoding.bits == 16
 
 
 def crop(out: Builder, x: Stored, starts: Sequence[int], shape: Sequence[int]) -> Stored:
@@ -29,12 +38,29 @@ def crop(out: Builder, x: Stored, starts: Sequence[int], shape: Sequence[int]) -
 
 
 def stride(out: Builder, x: Stored, kept: Sequence[range]) -> Stored:
+    if x.rank > MOST_STRIDED_AXES:
+        for axis, run in enumerate(kept):
+            if run != range(x.shape[axis]):
+                x = _along(out, x, axis, partial(_stride_middle, out, run=run))
+        return x
     # A stop of -1 means before the first element here, but the last element to TFLite.
     stops = [run.stop if run.stop >= 0 else -n - 1 for run, n in zip(kept, x.shape, strict=True)]
     columns = ([run.start for run in kept], stops, [run.step for run in kept])
     inputs = [x, *(by_position(x, column) for column in columns)]
     shape = tuple(map(len, kept))
     return out.emit("STRIDED_SLICE", inputs, x, schema.StridedSliceOptionsT(), shape=shape)
+
+
+def _stride_middle(out: Builder, x: Stored, run: range) -> Stored:
+    return stride(out, x, [range(x.shape[0]), run, range(x.shape[2])])
+
+
+def _along(out: Builder, x: Stored, axis: int, work: Callable[[Stored], Stored]) -> Stored:
+    """Work on the middle of three axes, between all that is stored before it and after it."""
+    sizes, place = x.stored_shape, x.position(axis)
+    three = (math.prod(sizes[:place]), sizes[place], math.prod(sizes[place + 1 :]))
+    y = work(out.restate(x, three, plain(3)))
+    return out.restate(y, (*x.shape[:axis], y.shape[1], *x.shape[axis + 1 :]), x.order)
 
 
 def join(out: Builder, parts: Sequence[Stored], axis: int) -> Stored:
@@ -65,7 +91,7 @@ def pad_constant(out: Builder, x: Stored, widths: Sequence[Sequence[int]], fill:
 def take(out: Builder, x: Stored, indices: Sequence[int], axis: int) -> Stored:
     """Pick known positions along an axis. A few runs are slices, which accelerators take."""
     runs = np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
-    if len(runs) > 2 * MOST_PARTS:
+    if len(runs) > 2 * MOST_PARTS and not is_wide(x):
         shape = (*x.shape[:axis], len(indices), *x.shape[axis + 1 :])
         options = schema.GatherOptionsT(x.position(axis))
         return out.emit("GATHER", [x, integers(indices)], x, options, shape=shape)

@@ -69,10 +69,8 @@ class Comparison:
 
     def damage(self, names: Iterable[str]) -> float:
         """Noise over signal in the worst output or part, from these values' errors alone."""
-        chosen, sums = (
-            set(names),
-            np.zeros((2, len(self.model.model.graph.outputs) + len(self.parts))),
-        )
+        chosen = set(names)
+        sums = np.zeros((2, len(self.model.model.graph.outputs) + len(self.parts)))
         for feed, expected, errors in self.runs:
             results = self.model.disturbed(feed, {n: errors[n] for n in chosen & errors.keys()})
             pairs = list(zip(expected, results, strict=True))

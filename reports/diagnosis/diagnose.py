@@ -53,10 +53,8 @@ def float_plan(path: Path) -> Plan:
 def diagnose(plan: Plan, runner: Runner, samples: Samples, sqnr: float) -> Diagnosis:
     """`sqnr` is that of the file's output."""
     model, blocks, replay, tracer = plan.model, Blocks(plan), Replay(plan.model), runner.tracer()
-    batch, pixels = (
-        fixed_batch(model) or 1,
-        runner.metadata and Pixels.taken(runner.metadata.preprocessing),
-    )
+    batch = fixed_batch(model) or 1
+    pixels = runner.metadata and Pixels.taken(runner.metadata.preprocessing)
 
     def feeds(count: int, size: int = batch) -> Iterator[Feed]:
         return whole_batches(model, samples.spread(max(count // batch, 1) * batch), size)

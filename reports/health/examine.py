@@ -43,10 +43,8 @@ def examine(name: str, model: ir.Model, samples: Samples) -> Health:
 
 def _probe(model: ir.Model, sums: Sequence[Sums], batches: Sequence[Feed]) -> Statistics:
     """The quantiser's own statistics. Each layer's gradient is summed on the way."""
-    probe, collector = (
-        Probe(Evaluator(model), batches[:4], seed=0),
-        Collector(model, (), len(batches), False),
-    )
+    probe = Probe(Evaluator(model), batches[:4], seed=0)
+    collector = Collector(model, (), len(batches), False)
     trained, readers = probe.reaching_outputs(batches[0]), defaultdict(list)
     for one in sums:
         if one.site.source in trained and one.site.op != "Softmax":

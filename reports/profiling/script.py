@@ -65,10 +65,8 @@ class Loaded:
             with np.load(item.inputs) as stored:
                 self.arrays = list(stored.values())
         else:
-            specs, self.arrays = (
-                self.session.inputs,
-                self.session.made_up_inputs(settings.dynamic_size),
-            )
+            specs = self.session.inputs
+            self.arrays = self.session.made_up_inputs(settings.dynamic_size)
             if not settings.dynamic_size and any(None in shape[1:] for shape, _ in specs):
                 shapes = ", ".join(str(list(array.shape)) for array in self.arrays)
                 guess = f"Dynamic axes were guessed, giving {shapes}: set them with --dynamic-size."

@@ -49,10 +49,8 @@ def pad_depthwise_channels(plan: Plan) -> Plan:
                 node.attributes.add(ir.AttrInt64("group", count + extra))
             elif node.inputs[0] in values:
                 axes.append(1)
-            old, choice = (
-                replace(plan, weights=weights).rounded(node).get(1),
-                choices[name_of(node)],
-            )
+            old = replace(plan, weights=weights).rounded(node).get(1)
+            choice = choices[name_of(node)]
             for position in (1, 2):
                 set_constant(node, position, _grown(parameter(node, position), axes, extra))
             if old and choice.bias is not None:
