@@ -63,7 +63,8 @@ def test_an_inspection_keeps_its_figures():
     now = json.loads(edge8.inspect(RELEASED / "digits.onnx", RELEASED / "x.npy").to_json())
     for old, new in zip(then["layers"], now["layers"], strict=True):
         assert new.pop("gradient") == pytest.approx(old.pop("gradient"), rel=0.2)
-        assert all(new[key] == pytest.approx(value, rel=1e-3) for key, value in old.items())
+        for key, value in old.items():
+            assert new[key] == (pytest.approx(value, rel=1e-3) if type(value) is float else value)
 
 
 def test_a_plan_keeps_its_fields_and_only_write_refuses_it(tmp_path):

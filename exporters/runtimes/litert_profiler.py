@@ -62,7 +62,8 @@ def profile_kernels(
     call("SetOptionsHardwareAccelerators", options, CPU_ACCELERATOR)
     payloads = {
         b"runtime_options_string": b"enable_profiling = true\n",
-        b"cpu_options": b"num_threads = %d\n" % threads,
+        # LiteRT 2.4 looks under the first name, and 2.5 under the second.
+        **dict.fromkeys((b"cpu_options", b"xnnpack"), b"num_threads = %d\n" % threads),
     }
     for key, payload in payloads.items():
         call("AddOpaqueOptions", options, get("CreateOpaqueOptions", key, payload, KEEP_PAYLOAD))

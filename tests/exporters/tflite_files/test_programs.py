@@ -27,7 +27,7 @@ def test_float_files_match(family, tmp_path):
         (resized("bilinear", scale_factor=1.4), "FULLY_CONNECTED"),
         (resized("bicubic", scale_factor=2), "FULLY_CONNECTED"),
         (lambda x: F.max_pool2d(x, 2, 1, 1, dilation=2), "MAXIMUM"),
-        (lambda x: F.avg_pool2d(x, 2), "AVERAGE_POOL_2D"),
+        (lambda x: F.avg_pool2d(x, 2), "DEPTHWISE_CONV_2D"),
         (lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True), "AVERAGE_POOL_2D"),
         (lambda x: F.local_response_norm(x, 3, 1.0), "FULLY_CONNECTED"),
     ],
