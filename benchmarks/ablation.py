@@ -13,8 +13,8 @@ from pathlib import Path
 
 from edge8.calibration.data.read import Samples, read_samples
 from edge8.calibration.pipeline import EFFORTS, calibrate
-from edge8.calibration.precision.frontier import Assignment, default_of, find_frontier
-from edge8.calibration.precision.planner import make_plan
+from edge8.calibration.precision.frontier import Assignment, Frontier
+from edge8.calibration.precision.planner import Ports, make_plan
 from edge8.calibration.statistics.gather import Statistics, Variant
 from edge8.calibration.statistics.histogram import Histogram
 from edge8.calibration.training.refine import refine
@@ -25,11 +25,11 @@ from edge8.exporters.runtimes.open import open_file
 from edge8.exporters.sources.load import open_source
 from edge8.exporters.targets.litert import LITERT
 from edge8.exporters.write import write_file
-from edge8.reports.metrics.fidelity import measure
+from edge8.reports.metrics.tally import measure
 
 
 def choose(statistics: Statistics, only_int8: bool = False) -> Assignment:
-    return default_of(find_frontier(statistics, LITERT, (), only_int8, False), LITERT)
+    return Frontier(statistics, LITERT, only_int8=only_int8).default
 
 
 def with_min_max_ranges(statistics: Statistics) -> Statistics:
@@ -54,12 +54,12 @@ def without_compensation(statistics: Statistics) -> Statistics:
 
 def steps(statistics: Statistics, samples: Samples) -> Iterator[tuple[str, Plan, float]]:
     def row(name: str, found: Statistics, assignment: Assignment) -> tuple[str, Plan, float]:
-        return name, make_plan(found, LITERT, assignment, {}, {}), assignment.time
+        return name, make_plan(found, LITERT, assignment, Ports(), {}), assignment.time
 
     unequalized, nearest = replace(statistics, equalizations=()), replace(statistics, moments={})
     narrow, default = choose(unequalized, only_int8=True), choose(statistics)
     # The same time as the default, so that the row after it shows what equalization alone adds.
-    frontier = find_frontier(unequalized, LITERT, (), False, False)
+    frontier = Frontier(unequalized, LITERT)
     widened = min(frontier, key=lambda assignment: abs(assignment.time - default.time))
     yield row("all int8, min-max ranges", with_min_max_ranges(nearest), narrow)
     yield row("+ sensitivity-weighted ranges", nearest, narrow)

@@ -1,36 +1,42 @@
 """From a canonical graph and samples to a finished plan for each target."""
 
+import copy
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import onnx_ir as ir
 
 from edge8.calibration.data.batches import batch_size, whole_batches
 from edge8.calibration.data.samples import Samples
+from edge8.calibration.equalization.apply import proved
 from edge8.calibration.equalization.fit import fit_equalizations
 from edge8.calibration.equalization.groups import find_groups
-from edge8.calibration.precision.frontier import Assignment, default_of, find_frontier
+from edge8.calibration.equalization.offsets import without_offsets
+from edge8.calibration.precision.frontier import Assignment, Frontier
 from edge8.calibration.precision.patterns import matching_nodes
-from edge8.calibration.precision.planner import WeightCache, make_plan
-from edge8.calibration.search import search
+from edge8.calibration.precision.planner import Ports, WeightCache, make_plan
+from edge8.calibration.search import first_passing, search
 from edge8.calibration.statistics.gather import Collector, Statistics
 from edge8.calibration.statistics.probe import Probe
 from edge8.calibration.training.refine import refine
 from edge8.exporters.boundary import Feed, Pixels
 from edge8.exporters.graph.evaluate import Evaluator
 from edge8.exporters.graph.nodes import fixed_batch, is_live, name_of
+from edge8.exporters.graph.program import Program
 from edge8.exporters.graph.shapes import readers_of_sizes
-from edge8.exporters.plan.encoding import Encoding
 from edge8.exporters.plan.plan import Plan
 from edge8.exporters.plan.rewrites.finish import finish
-from edge8.exporters.plan.rewrites.pixel_input import exact_encoding
+from edge8.exporters.plan.rewrites.pixel_input import as_taken, exact_encoding
 from edge8.exporters.progress import track
 from edge8.exporters.targets.target import Board, Target
 
-# The samples from which each part of each output learns its size, and the least for a range.
-SIZING_SAMPLES, FEWEST_SAMPLES, FEWEST_BATCHES = 4, 8, 2
+# The most samples from which the outputs learn their spread, and the least for a range.
+SIZING_SAMPLES, FEWEST_SAMPLES, FEWEST_BATCHES = 32, 8, 2
+# An input or output may take 16 bits if 8 would use up more than this share of the noise allowed.
+PORT_SHARE = 0.25
 # About a second's probing, as `Probe.work` counts. A small model gets more samples for it.
 QUICK_WORK, MOST_QUICK_SURVEYED = 80_000_000, 32
 
@@ -61,6 +67,26 @@ class Request:
     board: Board = field(default_factory=Board)
     seed: int = 0
     device: str = "cpu"
+    offsets: Mapping[str, float] = field(default_factory=dict)  # which the graph's ports lack
+
+
+@dataclass(frozen=True)
+class Goal:
+    """`gap` measures by how many dB a plan falls short of the aim, or with `budgeted` of the
+    user's limits. `fits` measures whether it is within the limits on memory."""
+
+    gap: Callable[[Plan], float] = lambda _: 0.0
+    sqnr: float | None = None
+    budgeted: bool = False
+    fits: Callable[[Plan], bool] | None = None
+
+
+class Alternative(NamedTuple):
+    """A point of the frontier against the chosen one: the ratio of times, and the gain in dB."""
+
+    time: float
+    gain: float
+    chosen: bool
 
 
 class Pipeline:
@@ -68,47 +94,103 @@ class Pipeline:
 
     def __init__(self, model: ir.Model, samples: Samples, example: Feed, request: Request) -> None:
         self.samples, self.example, self.request = samples, example, request
-        self.keep_wide = matching_nodes(model.graph, request.keep_float) | readers_of_sizes(
-            model.graph
-        )
-        self.statistics = calibrate(model, samples, request.effort, request.seed, request.device)
+        named = matching_nodes(model.graph, request.keep_float)
+        self.keep_wide = named | readers_of_sizes(model.graph)
+        taken = partial(as_taken, Plan(Program.of(model), offsets=request.offsets))
+        shifted = replace(samples, read=lambda row: taken(samples.read(row)))
+        self.statistics = calibrate(model, shifted, request.effort, request.seed, request.device)
         self._rounded: WeightCache = {}
 
-    def frontier(self, target: Target) -> list[Assignment]:
-        only_int8, integer = self.request.only_int8, bool(self._boundary(target))
-        return find_frontier(self.statistics, target, self.keep_wide, only_int8, integer)
+    def asked(self, request: Request) -> Self:
+        """The same statistics, for plans of another precision or boundary."""
+        other = copy.copy(self)
+        other.request = request
+        return other
+
+    def frontier(self, target: Target) -> Frontier:
+        narrow = {name for name, bits in self._boundary(target).items() if bits == 8}
+        return Frontier(self.statistics, target, self.keep_wide, self.request.only_int8, narrow)
 
     def draft(self, target: Target, assignment: Assignment) -> Plan:
         """The plan before its rewrites, as training takes it."""
-        plan = make_plan(self.statistics, target, assignment, self._boundary(target), self._rounded)
-        return replace(plan, preprocessing=self.request.preprocessing, board=self.request.board)
+        request, pixels = self.request, Pixels.taken(self.request.preprocessing)
+        exact = pixels and exact_encoding(pixels)
+        given = {pixels.input: exact} if pixels and exact else {}
+        ports = Ports(self._boundary(target), given, request.offsets)
+        plan = make_plan(self.statistics, target, assignment, ports, self._rounded)
+        return replace(plan, preprocessing=request.preprocessing, board=request.board)
 
-    def plan(
-        self,
-        target: Target,
-        is_accurate: Callable[[Plan], bool] | None = None,
-        fits: Callable[[Plan], bool] | None = None,
-    ) -> Plan:
-        """The default plan, or the one that the two measurements lead to."""
+    def plan(self, target: Target, goal: Goal = Goal()) -> tuple[Plan, list[Alternative]]:
+        """The plan that the goal's measurements lead to, and the others that there are."""
         frontier, draft = self.frontier(target), cache(partial(self.draft, target))
         finished = cache(lambda assignment: finish(draft(assignment), self.example))
-        measures = (m and (lambda a, m=m: m(finished(a))) for m in (is_accurate, fits))
-        chosen = search(frontier, default_of(frontier, target), *measures)
+        start = frontier.default if goal.sqnr is None else frontier.reaching(goal.sqnr + 2)
+        least = (frontier[0] if goal.budgeted else frontier.cheap).time
+        gaps = search(frontier, start, least, lambda assignment: goal.gap(finished(assignment)))
+        # If none passes, time is not spent for less than a dB.
+        enough = (
+            max(min(gaps.values()) + (0 if goal.budgeted else 1), 0)
+            if min(gaps.values()) > 0
+            else 0
+        )
+        pick = max if math.isinf(enough) else min
+        chosen = pick((a for a in gaps if gaps[a] <= enough), key=lambda a: a.time)
+        fits = goal.fits
+        if (
+            fits
+            and not goal.budgeted
+            and not fits(finished(chosen))
+            and fits(finished(frontier[0]))
+        ):
+            faster = [a for a in reversed(frontier) if a.time < chosen.time]
+            chosen = first_passing(faster, lambda assignment: fits(finished(assignment)))
+        plan = finished(chosen)
         if self.request.effort.refines:
             tuned = refine(draft(chosen), self.samples, self.request.seed, self.request.device)
             if tuned is not draft(chosen):
                 tuned = finish(tuned, self.example)
-                if is_accurate is None or is_accurate(tuned):
-                    return tuned
-        return finished(chosen)
+                plan = tuned if goal.gap(tuned) <= max(goal.gap(plan), 0) else plan
+        return plan, [
+            Alternative(a.time / chosen.time, a.sqnr - chosen.sqnr, a is chosen)
+            for a in sorted({*frontier, chosen}, key=lambda a: (a.time, a.noise))
+            if chosen.time
+        ]
 
-    def _boundary(self, target: Target) -> dict[str, Encoding | None]:
-        """The integer inputs and outputs. None leaves an encoding to be chosen."""
-        if not (target.integer_boundary or self.request.integer_io):
+    def _boundary(self, target: Target) -> dict[str, int]:
+        """The most bits of each integer input and output. They are 8 if asked for, or enough."""
+        request, found = self.request, self.statistics
+        if not (target.integer_boundary or request.integer_io):
             return {}
-        graph, pixels = self.statistics.model.graph, Pixels.taken(self.request.preprocessing)
-        ports = map(name_of, filter(is_live, (*graph.inputs, *graph.outputs)))
-        return dict.fromkeys(ports) | ({pixels.input: exact_encoding(pixels)} if pixels else {})
+        ports = filter(is_live, (*found.model.graph.inputs, *found.model.graph.outputs))
+        fixed, most = request.integer_io or request.only_int8, PORT_SHARE * 10 ** (-target.aim / 10)
+        return {
+            name_of(v): 8 if fixed or found.plain[v].histogram.best[1] <= most else 16
+            for v in ports
+        }
+
+
+def pipelines_for(
+    model: ir.Model, samples: Samples, example: Feed, request: Request, targets: Sequence[Target]
+) -> dict[Target, Pipeline]:
+    """Targets share one, unless offsets or unlike inputs give them different graphs."""
+    pixels = Pixels.taken(request.preprocessing)
+    names = {value.name for value in (*model.graph.inputs, *model.graph.outputs) if value.name}
+    plain = cache(lambda: Pipeline(model, samples, example, request))
+
+    @cache
+    def pipeline(integer_boundary: bool) -> Pipeline:
+        ports = names - {pixels.input if pixels else ""} if integer_boundary else ()
+        graph, offsets = without_offsets(model, samples, ports)
+        if graph is model:
+            return plain()
+        return Pipeline(graph, samples, example, replace(request, offsets=offsets))
+
+    return {
+        target: pipeline(target.integer_boundary or request.integer_io)
+        if target.wide_bits or request.integer_io
+        else plain()
+        for target in targets
+    }
 
 
 def calibrate(
@@ -124,15 +206,16 @@ def calibrate(
         count = sum(1 for _ in whole_batches(model, chosen, size)) if size > 1 else len(chosen)
         return track(whole_batches(model, chosen, size), step, count), count
 
-    first = whole_batches(model, some(0 if effort.quick else SIZING_SAMPLES), size)
+    first = whole_batches(model, some(FEWEST_SAMPLES if effort.quick else SIZING_SAMPLES), size)
     probe, equalizations = Probe(Evaluator(model, device), first, seed), []
     affordable = QUICK_WORK // probe.work
     if effort.survey:
         count = max(effort.survey, min(affordable, MOST_QUICK_SURVEYED))
         surveyed, _ = batches(some(count), "Equalizing channels")
         equalizations = fit_equalizations(find_groups(model.graph), probe, surveyed)
+        equalizations = proved(model, equalizations, next(whole_batches(model, some(0), size)))
     chosen = some(max(affordable, FEWEST_SAMPLES)) if effort.quick else samples
     probed, count = batches(chosen, "Calibrating")
     collector = Collector(model, equalizations, count, correlated=not effort.quick)
     probe.sweep(probed, collector.visit)
-    return collector.finish()
+    return replace(collector.finish(chosen.distinct), work=probe.work // size)

@@ -1,10 +1,23 @@
-"""Looks along a frontier for the fastest plan that a measurement passes."""
+"""Walks the frontier for the fastest plan that a measurement passes.
+
+A prediction only says where to look next.
+"""
 
 import bisect
+import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from edge8.calibration.precision.frontier import Assignment, Frontier
+
 T = TypeVar("T")
+
+# A plan with no more than this to spare, in dB, is near enough; the next try aims at a third of it.
+SLACK = 0.9
+# A plan is worth trying if it takes at most this share of the time of one that has passed.
+WORTH_TRYING = 0.98
+# A prediction may overstate the noise by this factor, which is one dB.
+DOUBT = 1.26
 
 
 def first_passing(candidates: Sequence[T], passes: Callable[[T], bool]) -> T:
@@ -13,14 +26,26 @@ def first_passing(candidates: Sequence[T], passes: Callable[[T], bool]) -> T:
 
 
 def search(
-    frontier: Sequence[T],
-    default: T,
-    is_accurate: Callable[[T], bool] | None,
-    fits: Callable[[T], bool] | None,
-) -> T:
-    """`frontier` runs from the fastest to the most accurate, which also needs the most memory."""
-    if is_accurate:
-        return first_passing(frontier, is_accurate)
-    if fits and not fits(default) and fits(frontier[0]):
-        return first_passing(frontier[: frontier.index(default)][::-1], fits)
-    return default
+    frontier: Frontier, start: Assignment, least_time: float, gap: Callable[[Assignment], float]
+) -> dict[Assignment, float]:
+    """The gap of each assignment that was tried. None is faster than `least_time`."""
+    gaps: dict[Assignment, float] = {}
+    trying: Assignment | None = start
+    while trying:
+        found = gaps[trying] = gap(trying)
+        if -SLACK <= found <= 0:
+            break
+        wanted = trying.noise * 10 ** (-(found + SLACK / 3) / 10) if math.isfinite(found) else None
+        failed = max((a.time for a in gaps if gaps[a] > 0), default=-math.inf)
+        passed = min((a.time for a in gaps if gaps[a] <= 0), default=math.inf)
+        if wanted and (found > 0 or trying.time > least_time):
+            frontier.sharpen(wanted)
+        left = [a for a in frontier if least_time <= a.time < WORTH_TRYING * passed]
+        left = [a for a in left if a.time > failed]
+        if wanted is None:
+            trying = left[len(left) // 2] if left else None
+        else:
+            near = left and (passed == math.inf or left[-1].noise <= DOUBT * wanted)
+            last_resort = left[-1] if near else None
+            trying = next((a for a in left if a.noise <= wanted), last_resort)
+    return gaps

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sysconfig
+import tempfile
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,6 +24,8 @@ REMEDIES = {
     ),
 }
 LONGEST_CAUSE = 600
+NO_MEMORY = re.compile("(?i)bad_alloc|(can.?t|cannot|failed to) allocate memory|out of memory")
+NO_ROOM = re.compile("No space left|quota exceeded|File too large|requested and \\d+ written")
 
 
 class Edge8Error(Exception):
@@ -41,11 +44,39 @@ def blamed_on(what: object, failure: str = "", remedy: str = "") -> Iterator[Non
     except (PermissionError, MemoryError):
         raise
     except Exception as fault:
-        if not failure:
+        if not failure or shortage(fault):
             raise
         cause = _root_cause(fault)
         remedy = remedy or next((text for sign, text in REMEDIES.items() if sign in cause), "")
         raise Edge8Error(f"{what}: {failure} ({cause}). {remedy}".strip()) from fault
+
+
+def shortage(fault: BaseException, path: object = None) -> Edge8Error | None:
+    """The error to give if a disk or the memory ran out. Each library says so in its own way."""
+    if isinstance(fault, Edge8Error):
+        return None
+    if isinstance(fault, MemoryError) or NO_MEMORY.search(str(fault)):
+        return Edge8Error(
+            "there is not enough memory. Close other programs, or give smaller inputs, one "
+            "--target at a time, or --effort fast."
+        )
+    if NO_ROOM.search(str(fault)):
+        path = getattr(fault, "filename", None) or path or tempfile.gettempdir()
+        return Edge8Error(
+            f"cannot write {path}: the disk is full, or a quota is reached. Free some space, or "
+            "name another disk in --out, or in TMPDIR for temporary files."
+        )
+    return None
+
+
+@contextmanager
+def naming_shortages(path: object = None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as fault:
+        if error := shortage(fault, path):
+            raise error from fault
+        raise
 
 
 def _root_cause(fault: BaseException) -> str:

@@ -1,7 +1,6 @@
 """Measure written files against the float model, and gather the results into a report."""
 
 import gc
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -10,6 +9,7 @@ from itertools import count
 from pathlib import Path
 
 from edge8.calibration.data.samples import Samples
+from edge8.calibration.data.scenes import with_scenes
 from edge8.calibration.resources import one_thread, return_freed_memory
 from edge8.exporters.boundary import Feed
 from edge8.exporters.errors import Edge8Error
@@ -24,10 +24,12 @@ from edge8.reports.context import Context
 from edge8.reports.diagnosis.blocks import computes
 from edge8.reports.diagnosis.diagnose import diagnose, float_plan
 from edge8.reports.metrics import speed
-from edge8.reports.metrics.budget import Budget, shortfalls, unmeasured
-from edge8.reports.metrics.fidelity import Part, measure_each
+from edge8.reports.metrics.budget import Budget, score, shortfalls, unmeasured
+from edge8.reports.metrics.parts import Part
+from edge8.reports.metrics.tally import measure_each
+from edge8.reports.metrics.verdict import judged, verdict
 from edge8.reports.profiling.timing import Latency, time_files
-from edge8.reports.record import FloatFile, OpTime, WideLayer, verdict
+from edge8.reports.record import FloatFile, OpTime, WideLayer
 from edge8.reports.report import Report
 
 TIMING_SECONDS, BRIEF_TIMING_SECONDS = 0.4, 0.1
@@ -45,7 +47,7 @@ def build_report(
 ) -> Report:
     """A `brief` report looks inside a file only if its result needs explaining."""
     budget, context = budget or Budget(), context or Context()
-    budget.check_labels(samples)
+    samples = with_scenes(samples)
     reference = float_file if isinstance(float_file, Runner) else open_file(float_file)
     float_file = reference.path
     float_size, parts = size_and_parts(float_file)
@@ -71,7 +73,8 @@ def build_report(
         with candidate.optional("Placement"):
             record_placement(candidate)
         describe(candidate, float_file.name)
-        judge(candidate, budget, samples, candidate.runner.target.integer_boundary or not any_small)
+        limit_memory = candidate.runner.target.integer_boundary or not any_small
+        judge(candidate, budget, samples, limit_memory, context.calibrated)
         if brief and candidate.found.ok and not speed.is_slower(candidate.found.speed):
             candidate.caveat(NOT_TRACED)
         else:
@@ -138,6 +141,7 @@ def describe(candidate: Candidate, float_name: str) -> None:
     forms = Counter(c.form.name for c in plan.choices.values() if c.form) if plan else Counter()
     counted = (f"Nodes in the form {name!r}: {number}." for name, number in forms.items())
     candidate.record(notes=(*counted, *(plan.notes if plan else ()), *file.notes))
+    candidate.record(frontier=file.frontier, advice=file.advice)
     ram, flash = speed.memory_of(vela or candidate.runner)
     if ram is not None:
         candidate.record(npu=vela and speed.npu_of(vela), ram=ram, flash=flash)
@@ -157,25 +161,25 @@ def describe(candidate: Candidate, float_name: str) -> None:
         candidate.caveat("No latency is given: time on this machine says nothing of the device's.")
 
 
-def score(budget: Budget, runner: Runner, samples: Samples) -> float | None:
-    value = float(budget.metric(runner.run, samples)) if budget.metric else math.nan
-    return value if math.isfinite(value) else None
-
-
-def judge(candidate: Candidate, budget: Budget, samples: Samples, limit_memory: bool) -> None:
+def judge(
+    candidate: Candidate,
+    budget: Budget,
+    samples: Samples,
+    limit_memory: bool,
+    calibrated: int | None,
+) -> None:
     """Memory limits are meant for the device targets if there are any, else for every file."""
     found = candidate.found
     assert found.fidelity
-    if samples.labels is not None and found.fidelity.top1 is None:
-        candidate.caveat("There is no top-1: it needs one class index for each decision as labels.")
+    if samples.dropped_labels:
+        candidate.caveat(f"The labels in the data are not used: {samples.dropped_labels}.")
     metric = score(budget, candidate.runner, samples.select(candidate.rows))
     flash = (found.flash or found.size) if limit_memory else None
     missed = shortfalls(budget, found.fidelity, metric=metric, ram=found.ram, flash=flash)
     if budget.max_ram is not None and limit_memory and found.ram is None:
         missed.append(unmeasured("max_ram", "only a microcontroller's or an Ethos-U's is known"))
-    candidate.record(
-        metric=metric, shortfalls=tuple(missed), verdict=verdict(tuple(missed), budget.limits)
-    )
+    faults = judged(budget, found.fidelity, missed, calibrated)
+    candidate.record(metric=metric, shortfalls=faults, verdict=verdict(faults, budget))
 
 
 def record_placement(candidate: Candidate) -> None:
@@ -210,6 +214,9 @@ def look_inside(
             return_freed_memory()
             if not (one.found.fidelity and (one.file.plan or is_onnx(reference.path))):
                 one.caveat("Error along the network needs the float model as an ONNX file.")
+                continue
+            if reference.session.random:
+                one.caveat("Error is not traced along a network that draws random numbers.")
                 continue
             with one.optional("Error along the network"):
                 plan, sqnr = one.file.plan or unplanned(), one.found.fidelity.worst_sqnr

@@ -18,10 +18,9 @@ from edge8.exporters.runtimes.runner import Runner
 from edge8.exporters.runtimes.vela import VelaResult
 from edge8.exporters.sources.source import digest_files
 from edge8.exporters.targets.target import Target
-from edge8.reports.metrics.fidelity import Part
-from edge8.reports.metrics.parts import find_parts
+from edge8.reports.metrics.parts import Part, find_parts
 from edge8.reports.profiling.results import Profile
-from edge8.reports.record import FileReport
+from edge8.reports.record import FileReport, FrontierPoint
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +39,8 @@ class Written:
     device: Profile | None = None
     notes: tuple[str, ...] = ()
     failure: str | None = None
+    frontier: tuple[FrontierPoint, ...] = ()
+    advice: str | None = None
 
 
 @dataclass(eq=False)

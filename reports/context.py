@@ -25,6 +25,7 @@ class Context:
     """`model` titles the report. `hashes` maps a role, such as "model", to its SHA-256.
 
     `held_back` says that the samples were split from DATA, for want of validation data.
+    `calibrated` is the number of distinct samples that calibration saw.
     """
 
     command: str = ""
@@ -32,5 +33,6 @@ class Context:
     hashes: Mapping[str, str] = field(default_factory=dict)
     preprocessing: Mapping[str, Any] = field(default_factory=dict)
     held_back: bool = False
+    calibrated: int | None = None
     versions: Mapping[str, str] = field(default_factory=installed_versions)
     processor: str = field(default_factory=processor_name)

@@ -5,16 +5,14 @@ A later release may add fields, with defaults, but never renames or removes one.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
 
 from edge8.exporters.runtimes.vela import CpuOp, LayerCycles
 from edge8.reports.context import Context
 from edge8.reports.diagnosis.record import Diagnosis
-from edge8.reports.metrics.budget import COLLAPSE, Shortfall
+from edge8.reports.metrics.budget import Shortfall
 from edge8.reports.metrics.fidelity import Fidelity
 from edge8.reports.metrics.intervals import Estimate
-
-Verdict = Literal["ok", "budget met", "budget missed", "collapsed", "failed"]
+from edge8.reports.metrics.verdict import Verdict
 
 
 @dataclass(frozen=True)
@@ -68,6 +66,15 @@ class NpuReport:
 
 
 @dataclass(frozen=True)
+class FrontierPoint:
+    """A plan's estimated time over this file's, its SQNR, and the flag that asks for it."""
+
+    time: float
+    sqnr: float
+    flag: str | None
+
+
+@dataclass(frozen=True)
 class FloatFile:
     name: str
     size: int
@@ -104,16 +111,12 @@ class FileReport:
     diagnosis: Diagnosis | None = None
     caveats: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    frontier: tuple[FrontierPoint, ...] = ()
+    advice: str | None = None
 
     @property
     def ok(self) -> bool:
         return self.verdict in ("ok", "budget met")
-
-
-def verdict(shortfalls: tuple[Shortfall, ...], limits: Mapping[str, float]) -> Verdict:
-    if any(shortfall.limit == COLLAPSE for shortfall in shortfalls):
-        return "collapsed"
-    return "budget missed" if shortfalls else "budget met" if limits else "ok"
 
 
 @dataclass(frozen=True, repr=False)
@@ -128,7 +131,7 @@ class Results:
 
     @property
     def ok(self) -> bool:
-        """No file failed, collapsed or missed the budget."""
+        """Every file is ok, or meets the budget."""
         return all(file.ok for file in self.files)
 
     @property

@@ -2,6 +2,7 @@
 
 import math
 import random
+from typing import ClassVar
 
 import torch
 from torch import nn
@@ -152,3 +153,34 @@ class RandomNetwork(nn.Module):
         for step, others in self.steps:
             values.append(step(values[-1], *(values[i] for i in others)))
         return values[-1]
+
+
+class RaggedNetwork(nn.Module):
+    """A stack over a signal of any length, with gates and offsets that broadcast in each way."""
+
+    def __init__(self, seed, width=8):
+        super().__init__()
+        draw = random.Random(seed)
+        torch.manual_seed(seed)
+        self.kinds = [draw.choice(list(self.JOINS)) for _ in range(4)]
+        self.activations = [draw.choice([F.relu, F.silu, lambda x: x]) for _ in self.kinds]
+        sizes = [draw.choice([1, 3]) for _ in range(5)]
+        self.layers = nn.ModuleList(nn.Conv1d(width, width, k, padding=k // 2) for k in sizes)
+        for layer in self.layers:  # uneven channels, so that equalization has work to do
+            layer.weight.data *= torch.randn(width, 1, 1).exp()
+        self.eval()
+
+    JOINS: ClassVar = {
+        "mask": lambda y, x, mask: y * mask,
+        "mask first": lambda y, x, mask: mask * y,
+        "gate": lambda y, x, mask: y * y.mean(2, keepdim=True).sigmoid(),
+        "gate first": lambda y, x, mask: x.mean(2, keepdim=True) * y,
+        "outer": lambda y, x, mask: y.mean(2, keepdim=True) * mask,
+        "offset": lambda y, x, mask: y + x.mean(1, keepdim=True),
+        "residual": lambda y, x, mask: y + x,
+    }
+
+    def forward(self, x, mask):
+        for layer, kind, activation in zip(self.layers, self.kinds, self.activations, strict=False):
+            x = self.JOINS[kind](activation(layer(x)), x, mask)
+        return self.layers[-1](x)

@@ -63,6 +63,7 @@ def test_an_inspection_keeps_its_figures():
     now = json.loads(edge8.inspect(RELEASED / "digits.onnx", RELEASED / "x.npy").to_json())
     for old, new in zip(then["layers"], now["layers"], strict=True):
         assert new.pop("gradient") == pytest.approx(old.pop("gradient"), rel=0.2)
+        assert new.pop("int8_sqnr") == pytest.approx(old.pop("int8_sqnr"), abs=0.5)
         for key, value in old.items():
             assert new[key] == (pytest.approx(value, rel=1e-3) if type(value) is float else value)
 

@@ -6,6 +6,8 @@ import os
 import signal
 import sys
 from contextlib import ExitStack, suppress
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
@@ -19,7 +21,7 @@ from edge8.commands.quantize import quantize
 from edge8.commands.targets import targets
 from edge8.commands.write import write
 from edge8.exporters import progress
-from edge8.exporters.errors import Edge8Error
+from edge8.exporters.errors import Edge8Error, shortage
 
 app = typer.Typer(
     add_completion=False,
@@ -31,6 +33,21 @@ app = typer.Typer(
 )
 for command in (quantize, write, export, compare, inspect, profile, activations, targets, demo):
     app.command()(command)
+
+
+def show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"edge8 {metadata.version('edge8')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 class ProgressBar(ExitStack):
@@ -66,6 +83,7 @@ def main() -> None:
     except Exception as fault:
         if "--debug" in sys.argv:
             raise
+        fault = shortage(fault) or fault
         expected = isinstance(fault, Edge8Error | OSError)
         hint = f"{type(fault).__name__}: {fault}. This is edge8's fault; --debug shows where."
         typer.echo(f"error: {fault if expected else hint}", err=True)

@@ -14,6 +14,7 @@ from edge8.reports.build import build_report
 from edge8.reports.candidate import Written
 from edge8.reports.context import Context
 from edge8.reports.metrics.budget import Budget
+from edge8.reports.metrics.labels import with_true_labels
 from edge8.reports.report import FILE_NAMES, Report
 
 
@@ -41,6 +42,7 @@ def compare(
         check_model_file(path)
     reference = open_file(original)
     samples = read_samples(data, reference.inputs, options or DataOptions(), labels)
+    samples = with_true_labels(samples, reference, budget or Budget(), "--labels")
     inputs = [original, *paths, *samples.files]
     for name in FILE_NAMES if out is not None else ():
         check_writable(Path(out or "", name), inputs)

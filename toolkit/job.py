@@ -1,66 +1,102 @@
 """One target's share of `quantize`: the files that the search measures, and the one kept."""
 
+import math
 import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
+from weakref import WeakKeyDictionary
 
-from edge8.calibration.data.samples import Samples
-from edge8.calibration.pipeline import Pipeline
+from edge8.calibration.pipeline import Alternative, Goal, Pipeline
 from edge8.deployment import Hardware
 from edge8.exporters.plan.plan import Plan
 from edge8.exporters.runtimes.open import open_file
 from edge8.exporters.targets.target import Target
 from edge8.exporters.write import deploy, write_file
-from edge8.reports.build import score
-from edge8.reports.candidate import Written, size_and_parts
-from edge8.reports.metrics.budget import Budget, shortfalls
-from edge8.reports.metrics.fidelity import measure
+from edge8.reports.candidate import Written
 from edge8.reports.metrics.speed import memory_of
+from edge8.reports.metrics.verdict import COLLAPSED_SQNR, collapses, flaws
+from edge8.reports.record import FrontierPoint
+from edge8.trial import Outcome, Trial
+
+# Above this, one plan is as good as another.
+LOSSLESS_SQNR = 60
+# Points of the frontier that are closer than this, in dB, are not worth telling apart.
+LEAST_STEP = 2
 
 
 @dataclass(frozen=True)
 class Job:
-    """What all targets share. `trial` holds the samples that a budget's search may see."""
+    """What all targets share."""
 
-    pipeline: Pipeline
-    trial: Samples | None
-    float_file: Path
+    pipelines: Mapping[Target, Pipeline]
+    trial: Trial
     scratch: Path
-    budget: Budget
     hardware: Hardware
 
     def run(self, target: Target, path: Path, limit_memory: bool) -> Written:
         """Write the file at `path`, and whatever goes with it beside it."""
+        pipeline, budget = self.pipelines[target], self.trial.budget
+        outcomes = WeakKeyDictionary[Plan, Outcome]()
+
+        def tried(plan: Plan) -> Outcome:
+            if plan not in outcomes:
+                with TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True) as folder:
+                    write_file(plan, draft := Path(folder, path.name))
+                    outcomes[plan] = self.trial(draft, target)
+            return outcomes[plan]
 
         @cache
         def built(plan: Plan) -> Written:
             own = Path(mkdtemp(dir=self.scratch), path.name)
             return Written(own, target, plan, deploy(plan, own))
 
-        limited = limit_memory and (self.budget.max_ram or self.budget.max_flash)
-        plan = self.pipeline.plan(
-            target,
-            partial(self._is_accurate, name=path.name) if self.trial else None,
-            (lambda plan: self._fits(built(plan))) if limited else None,
+        limited = limit_memory and (budget.max_ram or budget.max_flash)
+        fits = (lambda plan: self._fits(built(plan))) if limited else None
+        goal = Goal(
+            lambda plan: tried(plan).gap, budget.min_sqnr, bool(budget.accuracy_limits), fits
         )
-        file = self.hardware.timed(built(plan), self.float_file, self.pipeline.example)
+        plan, others = pipeline.plan(target, goal)
+        file = self.hardware.timed(built(plan), self.trial.reference.path, pipeline.example)
         shutil.copytree(file.path.parent, path.parent, dirs_exist_ok=True)
-        return replace(file, path=path)
+        outcome, advice = tried(plan), None
+        if any(flaws(outcome.fidelity)) or any(collapses(outcome.fidelity)):
+            advice = _advice(pipeline, target, tried, bool(limited))
+        return replace(file, path=path, frontier=tuple(_frontier(outcome, others)), advice=advice)
 
     def _fits(self, file: Written) -> bool:
-        used = memory_of(file.vela or open_file(file.path))
-        limits = (self.budget.max_ram, self.budget.max_flash)
-        return all(
-            size <= limit for size, limit in zip(used, limits, strict=True) if size and limit
-        )
+        used, budget = memory_of(file.vela or open_file(file.path)), self.trial.budget
+        pairs = zip(used, (budget.max_ram, budget.max_flash), strict=True)
+        return all(size <= limit for size, limit in pairs if size and limit)
 
-    def _is_accurate(self, plan: Plan, name: str) -> bool:
-        assert self.trial is not None
-        with TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True) as folder:
-            write_file(plan, path := Path(folder, name))
-            runner = open_file(path, like=(reference := open_file(self.float_file)))
-            samples = self.trial.spread(runner.sample_limit or len(self.trial))
-            fidelity = measure(reference, runner, samples, size_and_parts(self.float_file)[1])
-            return not shortfalls(self.budget, fidelity, metric=score(self.budget, runner, samples))
+
+def _frontier(outcome: Outcome, others: Sequence[Alternative]) -> Iterator[FrontierPoint]:
+    """The measured file anchors the predictions."""
+    last = -math.inf
+    for other in others if outcome.fidelity.aimed_sqnr is not None else ():
+        sqnr = outcome.fidelity.worst_sqnr + other.gain
+        if other.chosen:
+            yield FrontierPoint(1.0, sqnr, None)
+        elif (
+            COLLAPSED_SQNR < sqnr < LOSSLESS_SQNR and min(abs(other.gain), sqnr - last) > LEAST_STEP
+        ):
+            last = sqnr
+            yield FrontierPoint(other.time, sqnr, f"--min-sqnr {int(sqnr - outcome.margin - 0.5)}")
+
+
+def _advice(
+    pipeline: Pipeline, target: Target, tried: Callable[[Plan], Outcome], limited: bool
+) -> str | None:
+    """The flags that keep the file from being sound, if a file without them proves to be."""
+    request = pipeline.request
+    flags = {"--precision int8": request.only_int8, "--io": request.integer_io}
+    named = [flag for flag, given in {**flags, "the memory limits": limited}.items() if given]
+    if not named:
+        return None
+    free = pipeline.asked(replace(request, only_int8=False, integer_io=False))
+    found = tried(free.plan(target, Goal(lambda plan: tried(plan).gap))[0]).fidelity
+    if any(flaws(found)) or any(collapses(found)):
+        return None
+    return f"Without {' and '.join(named)}, a trial file was sound, at {found.worst_sqnr:.1f} dB."

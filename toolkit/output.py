@@ -1,7 +1,10 @@
 """Results appear whole or not at all, and never over an input."""
 
-import errno
+import glob
+import itertools
+import logging
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -9,9 +12,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from edge8.exporters.errors import Edge8Error
+from edge8.exporters.errors import Edge8Error, shortage
 
 PathLike = str | os.PathLike[str]
+log = logging.getLogger(__name__)
+
 STAGE_PREFIX = ".edge8-stage-"
 ABANDONED_SECONDS = 24 * 3600
 
@@ -53,9 +58,23 @@ def staged(folder: PathLike, protect: Iterable[PathLike] = ()) -> Iterator[Path]
         for empty in created:
             with suppress(OSError):
                 empty.rmdir()
-        if isinstance(fault, OSError) and fault.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise _unwritable(folder, fault) from fault
+        if error := shortage(fault, folder):
+            raise error from fault
         raise
+
+
+def set_aside(folder: Path, file: Path, protect: Iterable[PathLike]) -> None:
+    """Move an earlier run's file, and all that went with it, to where none takes it for new."""
+    stem = glob.escape(file.stem)
+    array = "*" + "_".join(re.findall("[a-z0-9]+", file.stem.lower())) + "_model"
+    patterns = (f"{glob.escape(file.name)}*", f"{stem}.plan.*", f"vela/{stem}_*", f"{array}.[ch]")
+    inputs = {Path(path).resolve() for path in protect}
+    if old := [p for text in patterns for p in folder.glob(text) if p.resolve() not in inputs]:
+        places = (folder / f"earlier-{number}" for number in itertools.count(1))
+        (place := next(place for place in places if not place.exists())).mkdir()
+        for path in old:
+            path.replace(place / path.name)
+        log.warning("%s was not written again. The earlier one is now in %s.", file.name, place)
 
 
 def _sweep(folder: Path) -> None:

@@ -11,11 +11,12 @@ import torch
 
 from edge8.calibration.data.batches import example_batch
 from edge8.calibration.data.read import DataOptions, Samples, read_samples
-from edge8.calibration.pipeline import EFFORTS, Pipeline, Request
+from edge8.calibration.pipeline import EFFORTS, Request, pipelines_for
+from edge8.capture import proved_graph
 from edge8.deployment import Hardware
 from edge8.exporters.boundary import Feed, Pixels
-from edge8.exporters.errors import Edge8Error
-from edge8.exporters.graph.canonical import canonicalize
+from edge8.exporters.errors import Edge8Error, naming_shortages, shortage
+from edge8.exporters.runtimes.open import open_file
 from edge8.exporters.sources.load import open_source
 from edge8.exporters.targets.catalogue import DEFAULT_TARGETS, find_target
 from edge8.exporters.targets.target import Board, Target
@@ -23,14 +24,16 @@ from edge8.exporters.tflite.write import check_ops
 from edge8.job import Job
 from edge8.output import PathLike, check_writable
 from edge8.reports.build import build_report
-from edge8.reports.candidate import Written
+from edge8.reports.candidate import Written, size_and_parts
 from edge8.reports.context import Context
 from edge8.reports.metrics.budget import Budget
 from edge8.reports.report import FILE_NAMES
 from edge8.result import Result
 from edge8.split import Split
+from edge8.trial import Trial, trial_size
 
 
+@naming_shortages()
 def quantize(
     model: Any,
     data: Any,
@@ -74,9 +77,10 @@ def quantize(
         check_writable(Path(out or "", name), (*source.files, *samples.files))
 
     with torch.inference_mode(False):
-        captured = source.capture(samples.examples())
-        split = Split.of(samples, captured, budget, validate, labels, options)
-        graph = canonicalize(captured.model)
+        captured = source.capture(samples.examples(any_batch=not options.shapes))
+        reference = open_file(float_file := captured.float_file(folder))
+        split = Split.of(samples, reference, budget, validate, labels, options)
+        graph = proved_graph(captured, samples.examples(), reference.run)
         example = example_batch(graph, samples, options.shapes)
         request = Request(
             EFFORTS[effort],
@@ -90,12 +94,15 @@ def quantize(
             seed=seed,
             device=device,
         )
-        refused, float_file = _refusals(graph, example, paths), captured.float_file(folder)
-        pipeline = Pipeline(graph, split.calibration, example, request)
-        written = _run(
-            Job(pipeline, split.trial, float_file, folder, budget, hardware), paths, refused
-        )
-        del pipeline, graph, captured  # the report needs their memory
+        refused = _refusals(graph, example, paths)
+        del captured  # and the runtime that it may hold
+        pipelines = pipelines_for(graph, split.calibration, example, request, chosen)
+        work = max(pipeline.statistics.work for pipeline in pipelines.values())
+        tried = split.calibration.spread(trial_size(work, budget, request.effort))
+        reported = len(samples) - len(split.calibration) or len(tried)
+        trial = Trial(reference, size_and_parts(float_file)[1], tried, budget, reported)
+        written = _run(Job(pipelines, trial, folder, hardware), paths, refused)
+        del pipelines, graph  # the report needs their memory
 
     validation = split.validation()
     names = [target.name for target in chosen]
@@ -109,15 +116,16 @@ def quantize(
         },
         samples.preprocessing,
         held_back=validate is None,
+        calibrated=split.calibration.distinct,
     )
     # Only tracing shows whether separate validation data has left the calibrated ranges.
     brief = EFFORTS[effort].quick and validate is None
-    report = build_report(float_file, written, validation, budget, context, brief)
+    report = build_report(reference, written, validation, budget, context, brief)
     plans = {name: file.plan for name, file in zip(names, written, strict=True) if file.plan}
     files = {target.name: path for target, path in paths.items() if target.name in plans}
-    result = Result(
-        report, files, plans, scratch, (*source.files, *samples.files, *validation.files)
-    )
+    inputs = (*source.files, *samples.files, *validation.files)
+    failed = tuple(path for target, path in paths.items() if target.name not in plans)
+    result = Result(report, files, plans, scratch, inputs, failed)
     if out is not None:
         result.save(out, save_plans)
     return result
@@ -146,7 +154,7 @@ def _run(job: Job, paths: Mapping[Target, Path], refused: Mapping[Target, str]) 
         try:
             return job.run(target, path, target.integer_boundary or not any_small)
         except Exception as fault:  # even a bug in one writer must not cost the other files
-            if len(paths) == 1 or isinstance(fault, OSError):
+            if len(paths) == 1 or isinstance(fault, OSError) or shortage(fault):
                 raise
             message = str(fault) if isinstance(fault, Edge8Error) else repr(fault)
             return Written(path, target, failure=message)

@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 
 from edge8.exporters.plan.plan import Plan
 from edge8.exporters.plan.saving import SUFFIX, SavedPlan
-from edge8.output import PathLike, staged
+from edge8.output import PathLike, set_aside, staged
 from edge8.reports.report import Report
 
 
@@ -22,6 +22,7 @@ class Result:
     _plans: Mapping[str, Plan]
     _scratch: TemporaryDirectory[str] = field(compare=False)
     _inputs: tuple[Path, ...] = ()
+    _failed: tuple[Path, ...] = ()  # what the targets that failed would have written
 
     @cached_property
     def plans(self) -> dict[str, str]:
@@ -36,6 +37,8 @@ class Result:
             for target, plan in self._plans.items() if plans else ():
                 SavedPlan(plan).save(stage / self.files[target].with_suffix(SUFFIX).name)
             self.report.save(stage)
+        for path in self._failed:
+            set_aside(Path(folder), path, self._inputs)
         return {target: Path(folder, path.name) for target, path in self.files.items()}
 
     def __repr__(self) -> str:

@@ -1,14 +1,22 @@
-"""Which samples calibrate, which steer a budget's search, and which the report sees."""
+"""Which samples calibrate, and which the report sees."""
 
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, Self
 
-from edge8.calibration.data.read import DataOptions, Samples, read_samples
+import numpy as np
+
+from edge8.calibration.data.options import DataOptions
+from edge8.calibration.data.read import read_samples
+from edge8.calibration.data.samples import Samples, turns_within
+from edge8.calibration.data.scenes import with_scenes
 from edge8.exporters.errors import Edge8Error
-from edge8.exporters.sources.source import Captured
+from edge8.exporters.runtimes.runner import Runner
 from edge8.reports.metrics.budget import Budget
+from edge8.reports.metrics.labels import with_true_labels
+from edge8.reports.metrics.verdict import FEWEST_IN_ALL, FEWEST_MEASURED
 
 HELD_BACK_SHARE, MOST_HELD_BACK = 0.2, 1000
 
@@ -18,53 +26,51 @@ class Split:
     """`validation` is called last, so that no choice can depend on what it reads."""
 
     calibration: Samples
-    trial: Samples | None
     validation: Callable[[], Samples]
 
     @classmethod
     def of(
         cls,
         samples: Samples,
-        model: Captured,
+        reference: Runner,
         budget: Budget,
         validate: Any,
         labels: Any,
         options: DataOptions,
     ) -> Self:
-        calibration, trial, held_back = _with_true_labels(samples, model), None, None
+        option = "--labels" if validate is None else "--data-labels"
+        own = with_true_labels(with_scenes(samples), reference, budget, option)
         if validate is None:
-            calibration, held_back = _take(calibration, "for the report, which has no --validate")
-        if set(budget.limits) - {"max_ram", "max_flash"}:
-            budget.check_labels(calibration, "--data-labels")
-            calibration, trial = _take(calibration, "for the budget's search")
+            calibration, held_back = hold_back(own)
+            return cls(calibration, lambda: held_back)
 
         def validation() -> Samples:
-            found = held_back or _with_true_labels(
-                read_samples(
-                    validate, model.inputs, replace(options, samples=None), labels, samples
-                ),
-                model,
-            )
-            budget.check_labels(found)
-            return found
+            whole = replace(options, samples=None)
+            found = read_samples(validate, reference.inputs, whole, labels, samples)
+            return with_true_labels(with_scenes(found), reference, budget, "--labels")
 
         if isinstance(validate, str | os.PathLike):
-            validation()  # only to find its faults before the long work
-        return cls(calibration, trial, validation)
+            (validation := cache(validation))()  # only to find its faults before the long work
+        return cls(own, validation)
 
 
-def _with_true_labels(samples: Samples, model: Captured) -> Samples:
-    """Folders are classes only if the model has as many."""
-    widths = model.outputs[0].shape[-1:]
-    if samples.classes and widths != (len(samples.classes),):
-        return replace(samples, labels=None, classes=())
-    return samples
-
-
-def _take(samples: Samples, purpose: str) -> tuple[Samples, Samples]:
-    """What is left, and the share that is held back."""
+def hold_back(samples: Samples) -> tuple[Samples, Samples]:
+    """What is left, and a share of each class for the report. A scene stays on one side."""
     if len(samples) < 2:
-        raise Edge8Error(f"there are too few samples to hold some back {purpose}. Give more.")
-    taken = samples.spread(min(max(round(HELD_BACK_SHARE * len(samples)), 1), MOST_HELD_BACK))
-    rows = set(taken.rows)
-    return samples.select(i for i, row in enumerate(samples.rows) if row not in rows), taken
+        raise Edge8Error(
+            "there are too few samples to hold some back for the report, which has no --validate. "
+            "Give more."
+        )
+    assert samples.scenes is not None
+    scenes = samples.scenes if samples.distinct > 1 else np.arange(len(samples))
+    firsts = np.random.default_rng(0).permutation(np.unique(scenes, return_index=True)[1])
+    count = min(max(round(HELD_BACK_SHARE * len(firsts)), 1), MOST_HELD_BACK)
+    count = max(count, FEWEST_MEASURED) if len(firsts) >= FEWEST_IN_ALL else count
+    if samples.labels is not None:
+        # The nth of a class of m has its turn at n / m, so a class's last is left to the end.
+        _, classes, sizes = np.unique(
+            samples.labels[firsts], return_inverse=True, return_counts=True
+        )
+        firsts = firsts[np.argsort((turns_within(classes) + 1) / sizes[classes], kind="stable")]
+    taken = np.isin(scenes, scenes[firsts[:count]])
+    return samples.select(np.flatnonzero(~taken)), samples.select(np.flatnonzero(taken))

@@ -1,12 +1,15 @@
 """A folder of images."""
 
+import functools
+import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from edge8.calibration.data.folders import Listing
 from edge8.calibration.data.layout import FLOAT
@@ -23,6 +26,8 @@ MAX_PIXELS = 150_000_000
 CACHE_BYTES = 2**31
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP")
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+# So many images show the depth of all, and ink of this mean level would vanish on white.
+LOOKED_AT, LIGHT_INK = 200, 224
 
 
 def read_images(
@@ -41,11 +46,13 @@ def read_images(
     # Calibration makes several passes, and decoding costs far more than reading back.
     cache, cached, first = Spool(), dict[int, int](), list[tuple[int, ...]]()
 
+    white = functools.cache(lambda: _white_level(listing.files))
+
     def read(row: int) -> Feed:
         if row in cached:
             [pixels] = cache[cached[row]]
         else:
-            pixels = decode(listing.files[row], MODES[channels], geometry)
+            pixels = decode(listing.files[row], MODES[channels], geometry, white)
             if len(cache) * pixels.nbytes < CACHE_BYTES:
                 cached[row] = cache.append([pixels])
         first[:] = first or [pixels.shape[:2]]
@@ -66,8 +73,10 @@ def read_images(
     ), (spec,)
 
 
-def decode(path: Path, mode: str, geometry: Geometry) -> Array:
-    """Upright 8-bit pixels, channels last. Transparency is dropped, as training loaders do."""
+def decode(
+    path: Path, mode: str, geometry: Geometry, white: Callable[[], int] = lambda: 65535
+) -> Array:
+    """Upright 8-bit pixels, channels last. `white` gives the top level of 16-bit files."""
     too_large = f"it has over {MAX_PIXELS:,} pixels, which is the limit. Scale it down."
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as file:
@@ -76,9 +85,12 @@ def decode(path: Path, mode: str, geometry: Geometry) -> Array:
             turned = file.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
             scaled = geometry.scaled(*(file.size if turned else file.size[::-1]))
             file.draft(None, (3 * max(scaled),) * 2)  # JPEG skips detail that resizing would lose
-            image = ImageOps.exif_transpose(file)
-            if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
-                image = Image.fromarray(np.round(np.asarray(image) / 257).astype(np.uint8))
+            image: Image.Image = file
+            if (levels := _deep_levels(file, path)) is not None:  # which `convert` would clip
+                image = Image.fromarray(np.round(levels / white() * 255).clip(0, 255).astype("u1"))
+                image.info = file.info
+            image = ImageOps.exif_transpose(image)
+            image = image if mode == "RGBA" else _without_transparency(image)
             return geometry.apply(image.convert(mode), scaled)
     except Image.DecompressionBombError as fault:
         raise Edge8Error(too_large) from fault
@@ -88,6 +100,40 @@ def decode(path: Path, mode: str, geometry: Geometry) -> Array:
         raise Edge8Error(
             "it is truncated, damaged, or not a JPEG, PNG, WebP or BMP image. Replace or remove it."
         ) from fault
+
+
+def _deep_levels(file: ImageFile.ImageFile, path: Path) -> Array | None:
+    """The levels of a PNG of 16 bits. Of colour, Pillow keeps one byte, so it is read twice."""
+    if file.mode.startswith("I"):
+        return np.asarray(file)
+    with Image.open(path, formats=FORMATS) if file.format == "PNG" else nullcontext() as again:
+        if again is None or again.tile[0].args != "RGB;16B":
+            return None
+        again.tile = [type(again.tile[0])(*again.tile[0][:3], "RGB;16L")]
+        return np.asarray(np.asarray(file, np.uint16) << 8 | np.asarray(again))
+
+
+def _white_level(files: Sequence[Path]) -> int:
+    """Cameras and scanners put 10, 12 or 14 bits into files of 16. All images share one depth."""
+    peak = 0
+    for path in files[:: math.ceil(len(files) / LOOKED_AT)]:
+        with suppress(Exception), Image.open(path, formats=FORMATS) as file:  # `decode` names it
+            small = file.width * file.height <= MAX_PIXELS
+            if small and (levels := _deep_levels(file, path)) is not None:
+                peak = max(peak, int(levels.max()))
+    return next((2**bits - 1 for bits in (8, 10, 12, 14) if 0 < peak < 2**bits), 65535)
+
+
+def _without_transparency(image: Image.Image) -> Image.Image:
+    """It is dropped, as training loaders do, unless a drawing has nothing else to show it."""
+    if not image.has_transparency_data:
+        return image
+    pixels = np.asarray(image := image.convert("RGBA"))
+    hidden, shown = pixels[pixels[..., 3] == 0], pixels[pixels[..., 3] > 0]
+    if not (len(hidden) and len(shown)) or (hidden != hidden[0]).any():
+        return image
+    paper = "black" if shown[:, :3].mean() > LIGHT_INK else "white"
+    return Image.alpha_composite(Image.new("RGBA", image.size, paper), image)
 
 
 def _image_input(listing: Listing, expected: Expected, options: DataOptions) -> TensorSpec:

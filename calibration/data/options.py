@@ -42,6 +42,7 @@ class DataOptions:
     label_column: str | None = None
     skip_columns: Sequence[str] = ()
     decimal: Literal["point", "comma"] | None = None
+    header: bool | None = None
 
     def __post_init__(self) -> None:
         if self.preprocess is not None and self.preprocess not in PRESETS:

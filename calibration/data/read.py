@@ -80,6 +80,7 @@ def read_samples(
         samples = replace(samples, labels=numbers[samples.labels], classes=like.classes)
     if labels is not None:
         samples = replace(samples, labels=read_labels(labels, samples, bool(listing)), classes=())
+    samples = replace(samples, labels_named=labels is not None or bool(options.label_column))
     files = (*filter(None, (None if listing else path, labels_file)), *samples.files)
     samples = _conformed(replace(samples, files=files), specs, where)
     samples = samples.spread(options.samples or len(samples))

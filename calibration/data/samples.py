@@ -30,6 +30,9 @@ class Samples:
     classes: tuple[str, ...] = ()
     ragged: bool = True
     batch_size: int = 1
+    labels_named: bool = False  # by the user, rather than found in the data
+    dropped_labels: str | None = None  # why, if they were
+    scenes: Array | None = None  # near-copies have the same number
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -44,23 +47,25 @@ class Samples:
     def names(self) -> Sequence[str]:
         return [self.name_of(row) for row in self.rows]
 
+    @property
+    def distinct(self) -> int:
+        return len(self if self.scenes is None else np.unique(self.scenes))
+
     def select(self, indices: Iterable[int]) -> Self:
         chosen = [int(index) for index in indices]
-        labels = None if self.labels is None else self.labels[chosen]
-        return replace(self, rows=[self.rows[index] for index in chosen], labels=labels)
+        labels, scenes = (x if x is None else x[chosen] for x in (self.labels, self.scenes))
+        return replace(self, rows=[self.rows[i] for i in chosen], labels=labels, scenes=scenes)
 
     def spread(self, count: int) -> Self:
-        """At most `count` samples, evenly across classes if there are any, in their own order."""
+        """At most `count` samples, evenly across scenes and classes, in their own order."""
         if count >= len(self):
             return self
         # A fixed shuffle rather than a stride, which could fall in step with a pattern in the data.
         order = np.random.default_rng(0).permutation(len(self))
         if self.labels is not None and self.labels.ndim == 1 and self.labels.dtype.kind in "iu":
-            classes = self.labels[order]
-            grouped = np.argsort(classes, kind="stable")
-            turn = np.empty_like(order)
-            turn[grouped] = np.arange(len(self)) - classes[grouped].searchsorted(classes[grouped])
-            order = order[np.argsort(turn, kind="stable")]
+            order = order[np.argsort(turns_within(self.labels[order]), kind="stable")]
+        if self.scenes is not None:
+            order = order[np.argsort(turns_within(self.scenes[order]), kind="stable")]
         return self.select(np.sort(order[:count]))
 
     def batches(self, size: int) -> Iterator[Feed]:
@@ -69,7 +74,7 @@ class Samples:
             while group := list(itertools.islice(alike, size)):
                 yield _stack(group)
 
-    def examples(self) -> list[Feed]:
+    def examples(self, any_batch: bool = False) -> list[Feed]:
         """Batches for `Source.capture`: between them, every axis that varies does so."""
         first = self[0]
         examples, varying = [first], set[tuple[str, int]]()
@@ -82,7 +87,9 @@ class Samples:
             if not differing <= varying:
                 examples.append(feed)
                 varying |= differing
-        return [_stack([feed] * self.batch_size) for feed in examples]
+        batches = [_stack([feed] * self.batch_size) for feed in examples]
+        largest = max(examples, key=lambda feed: sum(x.size for x in feed.values()))
+        return batches + [_stack([largest] * 2)] * (any_batch and self.batch_size == 1)
 
     def digest(self) -> str:
         """SHA-256 of the samples as the model receives them."""
@@ -92,6 +99,13 @@ class Samples:
                 digest.update(f"{array.dtype}{array.shape}".encode())
                 digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()
+
+
+def turns_within(groups: Array) -> Array:
+    """For each item, how many of its group come before it."""
+    grouped, turns = np.argsort(groups, kind="stable"), np.empty(len(groups), int)
+    turns[grouped] = np.arange(len(groups)) - groups[grouped].searchsorted(groups[grouped])
+    return turns
 
 
 def _shapes(feed: Feed) -> list[tuple[int, ...]]:

@@ -9,11 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from edge8.calibration.data.matching import LABEL_NAMES
 from edge8.exporters.errors import Edge8Error
 
 DELIMITERS = "\t;|, "
 HEAD_LINES = 100
+# A heading lies this many times its column's span away from it.
+FAR = 3
 TRUTH = {"true": 1.0, "false": 0.0}
 NUMBER_LIKE = re.compile(r"(?i)[-+−]?[.,]?\d[\d.,'’\s]*(e[-+]?\d+)?|true|false")
 MISSING = re.compile(r"(?i)nan|[-+]?inf(inity)?|n/a|null|#\S+[!?A]")
@@ -91,7 +95,8 @@ def read_lines(path: Path) -> Iterator[str]:
         ) from fault
 
 
-def open_sheet(path: Path, decimal: str | None = None) -> Sheet:
+def open_sheet(path: Path, decimal: str | None = None, headed: bool | None = None) -> Sheet:
+    """`headed` says whether a first row of numbers is the header."""
     delimiter = _delimiter(path, decimal)
     head = list(itertools.islice(_rows(read_lines(path), delimiter), HEAD_LINES))
     if not head:
@@ -100,13 +105,23 @@ def open_sheet(path: Path, decimal: str | None = None) -> Sheet:
     width = max(counts, key=lambda count: (counts[count], count))
     full = (i for i, row in enumerate(head) if _has_value(row) and _filled(row.cells) >= width)
     start = next(full, 1)
-    header = head[start] if _counts_columns(head[start:]) else _header(head[:start], width)
+    header = _header(head[:start], width)
+    if headed is None:
+        headed = _counts_columns(head[start:])
+        if not (header or headed) and _stands_apart(head[start:]):
+            raise Edge8Error(
+                f"line {head[start].line} could be a sample, or headings that are numbers. Give "
+                "--header or --no-header."
+            )
+    if headed and start < len(head) and (header is None or _counts_columns(head[start:])):
+        header = head[start]
     if header:
         body = [row for row in head if row.line > header.line]
     else:  # a short row of nothing but numbers is a faulty sample, not a title
         body = [row for row in head[:start] if _is_numbers(row)] + head[start:]
     if not body:
         raise Edge8Error("it has a header and no rows. Give a file with one sample a line.")
+    header = header and _aligned(header, body, width)
     shaping = [header] if header else []
     shaping += [row for row in body if _filled(row.cells) == width]
     columns = sorted({index for row in shaping for index, cell in enumerate(row.cells) if cell})
@@ -181,3 +196,28 @@ def _counts_columns(rows: Sequence[Row]) -> bool:
     names = [cell for row in rows[:1] for cell in row.cells if cell]
     counted = len(names) > 1 and names == [str(index) for index in range(len(names))]
     return counted and any(re.search("[.,]", cell) for row in rows[1:] for cell in row.cells)
+
+
+def _stands_apart(rows: Sequence[Row]) -> bool:
+    """Wavelengths or years head a table in order, and far from the values under them."""
+    try:
+        first, *others = ([to_number(cell, ".") for cell in row.cells if cell] for row in rows)
+        low, high = np.min(others, 0), np.max(others, 0)
+        away = np.maximum(low - first, np.subtract(first, high)) > FAR * (high - low)
+    except ValueError:
+        return False
+    ordered = (np.diff(first) > 0).all() or (np.diff(first) < 0).all()
+    return bool(len(first) > 2 and len(others) > 3 and ordered and away.mean() > 0.5)
+
+
+def _aligned(header: Row, body: Sequence[Row], width: int) -> Row:
+    """NumPy writes a # before the headings, and R gives its column of row names none."""
+    first, *rest = header.cells
+    if first.startswith("#") and (name := first.lstrip("# ")):
+        return Row(header.line, [name, *rest])
+    if first == "#" and _filled(rest) == width:
+        return Row(header.line, rest)
+    names = [row.cells[0] for row in body]
+    are_names = len({*names}) == len(names) and not any(re.search(r"\d[.,]\d", n) for n in names)
+    short = first and len(header.cells) == width - 1 == len(body[0].cells) - 1
+    return Row(header.line, ["", *header.cells]) if short and are_names else header

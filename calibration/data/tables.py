@@ -30,7 +30,7 @@ LARGEST = float(np.finfo(np.float32).max)
 
 
 def read_table(path: Path, expected: Expected, options: DataOptions) -> tuple[Samples, Specs]:
-    sheet = open_sheet(path, options.decimal)
+    sheet = open_sheet(path, options.decimal, options.header)
     shape = _fixed_shape(expected, options)
     features, label = _choose_columns(sheet, options, math.prod(shape) if shape else None)
     mark = sheet.decimal_mark(features, options.decimal)
@@ -75,8 +75,8 @@ def _choose_columns(
         return column
 
     left = set(map(find, options.skip_columns))
-    if sheet.header and sheet.header[0].casefold() in INDEX_NAMES and len(sheet.columns) != width:
-        left.add(0)
+    headings = enumerate(name.casefold() for name in sheet.header or ())
+    left |= {column for column, name in headings if name in INDEX_NAMES and (name or not column)}
     # In a table, y may as well be a coordinate; it is the label only if it is one too many.
     one_spare = len(sheet.columns) - len(left) - 1 == width
     names = [name for name in LABEL_NAMES if name != "y" or one_spare]
@@ -84,9 +84,8 @@ def _choose_columns(
     features = [c for c in range(len(sheet.columns)) if c not in left and c != label]
     as_asked = list(options.columns) == [_name(sheet, column) for column in features]
     findable = sheet.header or all(map(str.isdecimal, options.columns))
-    if (
-        options.columns and findable and not as_asked
-    ):  # headings may repeat, so search only if needed
+    # Headings may repeat, so they are searched only if needed.
+    if options.columns and findable and not as_asked:
         features = list(map(find, options.columns))
     elif width and len(features) > width:
         features = _without_remarks(sheet, features, width)
@@ -94,7 +93,8 @@ def _choose_columns(
         listed = ", ".join(_name(sheet, column) for column in features[:12])
         raise Edge8Error(
             f"it has {len(features)} columns of features ({listed}), and the model takes "
-            f"{width or 'at least one'}. Name any others with --label-column and --skip-column."
+            f"{width or 'at least one'}. Name any others with --label-column and "
+            "--skip-column, or the features with --columns."
         )
     return features, label
 

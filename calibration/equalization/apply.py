@@ -1,5 +1,6 @@
 """Rewrites a graph so that chosen groups hold their equalized values. Its outputs do not change."""
 
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import cast
@@ -7,9 +8,12 @@ from typing import cast
 import onnx_ir as ir
 
 from edge8.calibration.equalization.fit import Equalization
-from edge8.exporters.boundary import Array
+from edge8.exporters.boundary import Array, Feed
+from edge8.exporters.graph.checking import Check, float_run
 from edge8.exporters.graph.layers import scale_inputs, scale_outputs
 from edge8.exporters.graph.nodes import insert, name_of, operand, rank
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -71,3 +75,18 @@ def equalize(model: ir.Model, chosen: Iterable[Equalization]) -> tuple[ir.Model,
                 position, cross(reader, x, axis, scale, shift, Origin(member, False))
             )
     return model, origins
+
+
+def proved(model: ir.Model, found: list[Equalization], feed: Feed) -> list[Equalization]:
+    """Those that leave the float model's result as it was."""
+    check = Check(float_run(model), [feed])
+
+    def sound(some: list[Equalization]) -> list[Equalization]:
+        if not some or check(float_run(equalize(model, some)[0])):
+            return some
+        if len(some) == 1:
+            log.debug("Equalizing %s changed the result, and was undone.", [*some[0].group.axes])
+            return []
+        return sound(some[: len(some) // 2]) + sound(some[len(some) // 2 :])
+
+    return sound(found) if found else []

@@ -5,9 +5,10 @@ price of time in noise, the best assignment is a minimum cut; sweeping the price
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -19,17 +20,20 @@ from edge8.calibration.resources import one_thread
 from edge8.calibration.statistics.gather import Statistics
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.graph.nodes import captured, describe
+from edge8.exporters.ops.entry import Trait
 from edge8.exporters.ops.function import following_function
 from edge8.exporters.ops.layers import is_layer
-from edge8.exporters.ops.table import data_operands, is_assembly, is_view
+from edge8.exporters.ops.table import data_operands, has, is_assembly, is_view
 from edge8.exporters.targets.target import Target
 
 # It is worth 8% of the time to cut the error by 1% of the output's size.
 ERROR_PRICE = 8.0
 # Prices of time, in noise for the fastest plan's time: from 10 down by thirds of a decade.
 PRICES = 10 ** np.arange(1, -7, -1 / 3)
-# So many halvings of one such step find a limit to within 5% of its price.
-BISECTIONS = 4
+# A limit is found to within this ratio of its price.
+FINEST_STEP = 1.06
+# This share of a call's own time goes unnoticed. It is spent on up to so many dB beyond the aim.
+FREE_SHARE, AMPLE = 0.1, 8.0
 # A plan that is slower must leave at most this share of the noise.
 WORTH_KEEPING = 0.99
 # A float weight takes this share of the float model's bytes for it more than an int8 one.
@@ -51,71 +55,94 @@ class Assignment:
         return sum(self.noises.values())
 
     @property
+    def sqnr(self) -> float:
+        return -10 * math.log10(self.noise + 1e-20)
+
+    @property
     def objective(self) -> float:
         return math.log(self.time + 1e-9) + ERROR_PRICE * math.sqrt(self.noise)
 
 
-def default_of(frontier: Sequence[Assignment], target: Target) -> Assignment:
-    """The slower of the first assignment that is good enough, and the best that is nearly free."""
-
-    def best(assignments: Iterable[Assignment]) -> Assignment:
-        return min(assignments, key=lambda assignment: assignment.objective)
-
-    good = next((a for a in frontier if a.noise <= target.good_noise), best(frontier))
-    cheap = best(a for a in frontier if a.time <= target.spare_time * frontier[0].time)
-    return max(good, cheap, key=lambda assignment: assignment.time)
-
-
-@one_thread()
-def find_frontier(
-    statistics: Statistics,
-    target: Target,
-    keep_wide: Collection[ir.Node],
-    only_int8: bool,
-    integer_inputs: bool,
-) -> list[Assignment]:
+class Frontier(Sequence[Assignment]):
     """Assignments from the fastest to the most accurate."""
-    chooser = _Chooser(statistics, target, keep_wide, only_int8, integer_inputs)
-    prices = PRICES / chooser.least_time
-    found = [chooser.assign(float(price)) for price in prices]
-    spare = target.spare_time * found[0].time
-    found += _closer(chooser, found, lambda a: a.noise <= target.good_noise)
-    found += _closer(chooser, found[: len(prices)], lambda a: a.time > spare)
-    found.sort(key=lambda assignment: assignment.time)
-    frontier = found[:1]
-    for assignment in found[1:]:
-        if assignment.noise < WORTH_KEEPING * frontier[-1].noise:
-            frontier.append(assignment)
-    return frontier
+
+    @one_thread()
+    def __init__(
+        self,
+        statistics: Statistics,
+        target: Target,
+        keep_wide: Collection[ir.Node] = (),
+        only_int8: bool = False,
+        narrow_ports: Collection[str] = (),
+    ) -> None:
+        self._target = target
+        self._chooser = Chooser(statistics, target, keep_wide, only_int8, narrow_ports)
+        self._found = [self._chooser.assign(float(p)) for p in PRICES / self._chooser.least_time]
+        spare = target.spare_time * self._found[0].time
+        self._look_closer(lambda assignment: assignment.time > spare)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._points[index]
+
+    def __len__(self) -> int:
+        return len(self._points)
+
+    @one_thread()
+    def sharpen(self, noise: float) -> None:
+        """Add assignments around where the frontier reaches this noise."""
+        self._look_closer(lambda assignment: assignment.noise <= noise)
+
+    def _look_closer(self, beyond: Callable[[Assignment], bool]) -> None:
+        swept = sorted(self._found, key=lambda assignment: -assignment.price)
+        crossings = (pair for pair in pairwise(swept) if beyond(pair[1]) and not beyond(pair[0]))
+        ends = list(next(crossings, ()))
+        while ends and ends[0].price > FINEST_STEP * ends[1].price:
+            self._found.append(
+                middle := self._chooser.assign(math.sqrt(ends[0].price * ends[1].price))
+            )
+            ends[int(beyond(middle))] = middle
+        self._points = list[Assignment]()
+        for assignment in sorted(self._found, key=lambda assignment: assignment.time):
+            if not self._points or assignment.noise < WORTH_KEEPING * self._points[-1].noise:
+                self._points.append(assignment)
+
+    @property
+    def cheap(self) -> Assignment:
+        """The best of those that take hardly longer than the fastest."""
+        most = self._target.spare_time * self[0].time
+        best = min((a for a in self if a.time <= most), key=lambda a: a.objective)
+        # In a tiny model the call itself takes the time, and ample accuracy costs nothing.
+        free = [a for a in self if a.time <= best.time + FREE_SHARE * self._target.call_time]
+        return next(
+            (a for a in free if a.sqnr >= self._target.aim + AMPLE and a.time >= best.time),
+            free[-1],
+        )
+
+    def reaching(self, sqnr: float) -> Assignment:
+        """The fastest that should have this SQNR, or else the one that is best for its time."""
+        self.sharpen(noise := 10 ** (-sqnr / 10))
+        return next((a for a in self if a.noise <= noise), min(self, key=lambda a: a.objective))
+
+    @property
+    def default(self) -> Assignment:
+        return max(self.reaching(self._target.aim + 1), self.cheap, key=lambda a: a.time)
 
 
-def _closer(
-    chooser: "_Chooser", swept: Sequence[Assignment], beyond: Callable[[Assignment], bool]
-) -> list[Assignment]:
-    """More assignments around where the sweep crosses a limit, so that the default lies near it."""
-    crossings = (pair for pair in pairwise(swept) if beyond(pair[1]) and not beyond(pair[0]))
-    ends, found = list(next(crossings, ())), []
-    for _ in range(BISECTIONS if ends else 0):
-        found.append(middle := chooser.assign(math.sqrt(ends[0].price * ends[1].price)))
-        ends[int(beyond(middle))] = middle
-    return found
-
-
-class _Chooser:
+class Chooser:
     def __init__(
         self,
         statistics: Statistics,
         target: Target,
         keep_wide: Collection[ir.Node],
         only_int8: bool,
-        integer_inputs: bool,
+        narrow_ports: Collection[str],
     ) -> None:
         self.found, self.target, self.graph = statistics, target, statistics.model.graph
         self.all_options, self.only_int8 = CostModel(statistics, target), only_int8
-        self.keep_wide, self.integer_inputs = keep_wide, integer_inputs
+        self.keep_wide, self.narrow_ports = keep_wide, narrow_ports
         # Joining float outputs in int8 would save nothing, and give unlike parts one range.
         self.final_copies: set[ir.Node] = set()
-        for node in reversed(self.graph) if not integer_inputs else ():
+        for node in reversed(self.graph) if not narrow_ports else ():
             if is_assembly(node) and self.final_copies.issuperset(node.successors()):
                 self.final_copies.add(node)
         self.readers: dict[ir.Value, list[ir.Node]] = {value: [] for value in statistics.sizes}
@@ -231,11 +258,11 @@ class _Chooser:
     ) -> bool:
         """Whether the node, which writes or reads the value, has it in int8."""
         if node is None:
-            return self.integer_inputs
+            return value.name in self.narrow_ports
         return chosen[node].writes_narrow if value.producer() is node else chosen[node].reads_narrow
 
     def _leaves_narrow(self, value: ir.Value) -> bool:
-        return self.integer_inputs and value.is_graph_output()
+        return value.name in self.narrow_ports and value.is_graph_output()
 
     def _sides(self, chosen: Mapping[ir.Node, Option], value: ir.Value) -> list[bool]:
         """Whether each reader of the value, the caller among them, wants it in int8."""
@@ -267,7 +294,11 @@ class _Chooser:
         }
         best: dict[ir.Node, dict[tuple[bool, bool], Option]] = {}
         reads: dict[ir.Node, int] = {}
-        writes: dict[ir.Node | None, int] = {None: TRUE if self.integer_inputs else FALSE}
+        writes: dict[ir.Node, int] = {}
+
+        def writer(value: ir.Value) -> int:
+            node = value.producer()
+            return writes[node] if node else TRUE if value.name in self.narrow_ports else FALSE
 
         def cost(option: Option | None) -> float:
             return option.noise + price * self.time(option) if option else math.inf
@@ -287,7 +318,7 @@ class _Chooser:
                 _pay_either(costs, reads[node], mixed - wide)
             _pay_either(costs, writes[node], narrow - (wide if mixed == math.inf else mixed))
         for value, readers in self.readers.items():
-            written, sides = writes[value.producer()], [reads[reader] for reader in readers]
+            written, sides = writer(value), [reads[reader] for reader in readers]
             sides += [TRUE] * self._leaves_narrow(value)
             read, equalization = costs.any_of(sides), members.get(value)
             noise = self.tensor_noise(value, equalization is not None)
@@ -304,12 +335,39 @@ class _Chooser:
             costs.pay(price * time, when=read, unless=written)
         for equalization in equalizations:
             borders = [
-                writes[node] if node is value.producer() or node is None else reads[node]
+                writer(value) if node is value.producer() or node is None else reads[node]
                 for node, value in equalization.group.borders
             ]
             costs.pay(self.gain(equalization), when=costs.any_of(borders))
         truth = costs.solve()
-        return {n: best[n][bool(truth[reads[n]]), bool(truth[writes[n]])] for n in self.graph}
+        chosen = {n: best[n][bool(truth[reads[n]]), bool(truth[writes[n]])] for n in self.graph}
+        return chosen | {node: best[node][False, False] for node in self._idle(chosen, best)}
+
+    def _idle(
+        self,
+        chosen: Mapping[ir.Node, Option],
+        best: Mapping[ir.Node, Collection[tuple[bool, bool]]],
+    ) -> set[ir.Node]:
+        """The narrow nodes that only move values between wide ones, and so round for nothing."""
+        idle = {
+            node
+            for node, option in chosen.items()
+            if option.reads_narrow and (False, False) in best[node] and not self.target.wide_bits
+            if is_assembly(node) or (is_view(node) and not has(node, Trait.POOLS))
+        }
+
+        def serves(node: ir.Node) -> bool:
+            values = [value for value in (*node.inputs, *node.outputs) if value in self.readers]
+            others = {*node.predecessors(), *node.successors()} - idle
+            narrow = any(chosen[other].reads_narrow for other in others if other in chosen)
+            return narrow or any(value and value.name in self.narrow_ports for value in values)
+
+        pending = [*idle]
+        while pending:
+            if (node := pending.pop()) in idle and serves(node):
+                idle.remove(node)
+                pending += (*node.predecessors(), *node.successors())
+        return idle
 
 
 def _pay_either(costs: Costs, variable: int, cost: float) -> None:

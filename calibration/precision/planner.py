@@ -1,7 +1,8 @@
 """Turns an assignment of kernels into a plan: encodings, forms and integer weights."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -17,6 +18,7 @@ from edge8.calibration.statistics.histogram import Histogram
 from edge8.exporters.boundary import Array
 from edge8.exporters.graph.nodes import (
     constant,
+    constant_operand,
     describe,
     is_live,
     name_of,
@@ -47,20 +49,28 @@ MASK_DEPTH = 32.0
 WeightCache = dict[tuple[object, ...], tuple[Weights, Array | None]]
 
 
+@dataclass(frozen=True)
+class Ports:
+    """The integer inputs and outputs: their bits, any encodings that are given, and any offsets."""
+
+    bits: Mapping[str, int] = field(default_factory=dict)
+    given: Mapping[str, Encoding] = field(default_factory=dict)
+    offsets: Mapping[str, float] = field(default_factory=dict)
+
+
 @one_thread()
 def make_plan(
     statistics: Statistics,
     target: Target,
     assignment: Assignment,
-    boundary: Mapping[str, Encoding | None],
+    boundary: Ports,
     cache: WeightCache,
 ) -> Plan:
-    """`boundary` names the integer inputs and outputs; None leaves the encoding to be chosen."""
     planner = _Planner(statistics, target, assignment, boundary, cache)
     graph, groups = planner.model.graph, len(assignment.equalizations)
     for node in track(graph, f"Rounding for {target.name}", len(graph)):
         planner.choose(node)
-    ports = [value for value in (*graph.inputs, *graph.outputs) if value.name in boundary]
+    ports = [value for value in (*graph.inputs, *graph.outputs) if value.name in boundary.bits]
     holders = {o.member: name for name, o in planner.origins.items() if o.equalized and o.shifted}
     shares = {
         holders.get(value, name_of(value)): noise / assignment.noise
@@ -72,7 +82,8 @@ def make_plan(
         target,
         planner.choices,
         planner.weights,
-        {name_of(value): planner.encoding(value, 8) for value in ports},
+        {name_of(v): planner.port(v, boundary.bits[name_of(v)]) for v in ports},
+        offsets=boundary.offsets,
         forecasts={k: Forecast(planner.histograms[k].extremes, x) for k, x in shares.items()},
         notes=(f"Groups of tensors with equalized channels: {groups}.",) * bool(groups),
     )
@@ -84,11 +95,11 @@ class _Planner:
         statistics: Statistics,
         target: Target,
         assignment: Assignment,
-        boundary: Mapping[str, Encoding | None],
+        boundary: Ports,
         cache: WeightCache,
     ) -> None:
         self.found, self.target = statistics, target
-        self.price, self.cache = assignment.price, cache
+        self.price, self.cache, self.offsets = assignment.price, cache, boundary.offsets
         self.model, self.origins = equalize(statistics.model, assignment.equalizations)
         self.originals = {node.name: node for node in statistics.model.graph}
         self.kernels = {node.name: option.kernel for node, option in assignment.options.items()}
@@ -108,13 +119,28 @@ class _Planner:
         self.weights: dict[str, Weights] = {}
         self.layouts: dict[str, object] = {}
         self.written = {
-            v: given for v in self.model.graph.inputs if (given := boundary.get(name_of(v)))
+            v: given for v in self.model.graph.inputs if (given := boundary.given.get(name_of(v)))
         }
 
     def kernel(self, node: ir.Node) -> Kernel:
         return self.kernels.get(node.name, self.target.wide_kernel)
 
+    def port(self, value: ir.Value, most: int) -> Encoding:
+        """It has 16 bits only if the nodes beside it make use of them."""
+        nodes = [writer] if (writer := value.producer()) else value.consumers()
+        return self.encoding(value, most if any(self.kernel(n).bits == 16 for n in nodes) else 8)
+
     def encoding(self, value: ir.Value, bits: int) -> Encoding:
+        """A port's offset must be a whole number of steps, to be stated as a zero point."""
+        encoding, offset = self._encoding(value, bits), abs(self.offsets.get(name_of(value), 0))
+        steps = math.floor(offset / encoding.scale + 1e-3)
+        return (
+            replace(encoding, scale=offset / steps)
+            if steps and value not in self.written
+            else encoding
+        )
+
+    def _encoding(self, value: ir.Value, bits: int) -> Encoding:
         """The one that the value was written in, or else the one that suits it."""
         if (array := constant(value)) is not None:
             masks = self.target.wide_bits and array.min(initial=0) < MASK and self._masks(value)
@@ -126,8 +152,8 @@ class _Planner:
         writer = value.producer()
         if histogram.masked and op_of(reader) != "Softmax":
             return self._mask_encoding(bits)
-        if value.is_graph_output() and self.target.integer_boundary and bits == 8:
-            return Encoding.covering(*histogram.extremes)  # clipping would tie the best classes
+        if reader and (factor := _gain(reader)) and self.kernel(reader).bits == bits:
+            return self.encoding(reader.outputs[0], bits).times(1 / factor)  # which is then exact
         if reader and (origin := self.origins.get(name_of(value))) and not origin.shifted:
             limit = histogram.wide.high + float(np.abs(parameter(reader, 1)).max())
             return Encoding.covering(-limit, limit, bits)
@@ -223,3 +249,10 @@ class _Planner:
 
 def _clips(node: ir.Node | None) -> tuple[float, float] | None:
     return function_of(node).clips_to if node and op_of(node) == "Activation" else None
+
+
+def _gain(node: ir.Node) -> float | None:
+    """The factor, if the node multiplies by a positive number on the way into a join."""
+    array = constant_operand(node, 1) if op_of(node) == "Mul" else None
+    joined = op_of(sole_reader(node.outputs[0])) == "Concat"
+    return array.item() if joined and array is not None and array.size == 1 and array > 0 else None

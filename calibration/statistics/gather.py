@@ -16,7 +16,14 @@ from edge8.calibration.rounding.moments import Moments
 from edge8.calibration.statistics.histogram import HUGE, Histogram
 from edge8.calibration.statistics.probe import Reading, rows
 from edge8.exporters.boundary import Array
-from edge8.exporters.graph.nodes import fixed_batch, live_values, op_of, operand, sole_reader
+from edge8.exporters.graph.nodes import (
+    fixed_batch,
+    is_live,
+    live_values,
+    op_of,
+    operand,
+    sole_reader,
+)
 from edge8.exporters.ops.entry import Trait
 from edge8.exporters.ops.function import following_function, function_of
 from edge8.exporters.ops.layers import is_layer, is_pointwise, layer_axis
@@ -28,6 +35,8 @@ MASK = -9000.0
 SOFTMAX_DEPTH = 12.0
 # Before a norm, no range cuts a value that the output felt to under this share of its size.
 DEEPEST_CLIP = 0.5
+# However alike their peaks, n samples leave a tail of this over n.
+DOUBT, MOST_DOUBT = 1.2, 0.4
 # One batch in so many checks compensated rounding, and is not fitted on.
 HELD_OUT_EVERY = 8
 # Sums over whole tensors settle long before ranges do, so this many batches give them.
@@ -57,6 +66,8 @@ class Statistics:
     through: dict[ir.Node, Histogram] = field(default_factory=dict)
     moments: dict[ir.Node, Moments] = field(default_factory=dict)
     sensitivities: dict[ir.Node, Array] = field(default_factory=dict)  # by output channel
+
+    work: int = 0  # for one sample, as `Probe.work` counts
 
     def variant(self, value: ir.Value, equalized: bool) -> Variant:
         return (self.equalized if equalized else self.plain)[value]
@@ -195,21 +206,29 @@ class Collector:
         histogram.firm_low = min(histogram.firm_low, max(floor, float(scores.min())))
 
     @one_thread()
-    def finish(self) -> Statistics:
+    def finish(self, distinct: int | None = None) -> Statistics:
+        """`distinct` counts the samples less their near-copies. With it, ranges allow for more."""
+        variants = (*self.found.plain.values(), *self.found.equalized.values())
+        for histogram in (*(v.histogram for v in variants), *self.found.through.values()):
+            histogram.doubt = distinct and min(DOUBT / distinct, MOST_DOUBT)
+        for node in self.found.through:
+            self.found.plain[node.outputs[0]].histogram.bounds = function_of(node).bounds
         for moments in self.found.moments.values():
             moments.finish()
         for value, through in self.results.items():
             self.found.plain[value].histogram.follow(through)
+        for value in filter(is_live, self.found.model.graph.outputs):
+            self.found.plain[value].histogram.hold(1.0)  # clipping would tie the best classes
         for value in self.scores:  # a saturated softmax has no gradient, yet feels any clipping
             histogram = self.found.plain[value].histogram
-            histogram.firm_high = max(histogram.high, 0)
+            histogram.firm_high = histogram.likely[1]
             if op_of(sole_reader(value)) != "Softmax":
                 histogram.firm_low = min(histogram.low, 0)
         # To first order a norm undoes the clipping of a token's outlier, but not a deep one.
         for value in _before_norms(self.found.model.graph):
-            for variants in (self.found.plain, self.found.equalized):
-                if value in variants:
-                    variants[value].histogram.hold(DEEPEST_CLIP)
+            for known in (self.found.plain, self.found.equalized):
+                if value in known:
+                    known[value].histogram.hold(DEEPEST_CLIP)
         for value, variant in self.found.equalized.items():
             # Equalized, a flat tail begins somewhere else in each channel, so none is clipped.
             if (function := following_function(value)) and (value, True) not in self.borrowed:

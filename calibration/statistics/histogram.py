@@ -6,6 +6,7 @@ that pull together, as those of clipping do. Batches share rows: their signs are
 adding them changes no expectation.
 """
 
+import heapq
 import math
 from functools import cached_property
 from typing import Self
@@ -29,6 +30,15 @@ FRACTIONS = 2.0 ** -(np.arange(96) / 8)
 HUGE = 1e30  # beyond this, a value is a mask
 # In 16 bits there is room to spare, for inputs this many times as large as those seen.
 WIDE_HEADROOM = 1.5
+# Candidates reach this many times beyond what was seen.
+HEADROOMS = 2.0 ** (np.arange(16, 0, -1) / 8)
+# The gaps between the top quarter of the batches' peaks, or so many, show how far others may go.
+TAIL_PEAKS = 12
+# An unseen sample is a seen one, grown by e^(t·tail). These are the t, and their Laplace weights.
+GROWTHS = np.arange(-4, 10.1, 0.5)
+CHANCES = np.exp(-np.abs(GROWTHS)) / np.exp(-np.abs(GROWTHS)).sum()
+# A range that is not priced leaves so many tails of room.
+SAFE_TAILS = 3.0
 
 
 def _bins(x: Array) -> Array:
@@ -48,6 +58,10 @@ class Histogram:
         self.function, self._mask_below = function, mask_below
         self.low, self.high = math.inf, -math.inf
         self.masked = False
+        self.bounds = -math.inf, math.inf  # what no value can pass
+        # The least tail that so few samples leave room for. With None, no others will come.
+        self.doubt: float | None = None
+        self._tops: tuple[list[float], list[float]] = [], []  # heaps, of the lows negated
         # The range must hold these, for the gradient does not show what clipping them costs.
         self.firm_low = self.firm_high = 0.0
         self._sums = np.zeros((ROWS, 2, BINS.stop - BINS.start), np.float32)
@@ -82,6 +96,8 @@ class Histogram:
             x = np.where((x > self._mask_below) & (x < HUGE), x, 0)
             low, high = float(x.min()), float(x.max())
         self.low, self.high = min(self.low, low), max(self.high, high)
+        for tops, peak in zip(self._tops, (-low, high), strict=True):
+            (heapq.heappush if len(tops) <= TAIL_PEAKS else heapq.heappushpop)(tops, max(peak, 0))
 
     def follow(self, source: Self) -> None:
         """Take the sums of a function's input, and move each to the bin of its result."""
@@ -105,6 +121,18 @@ class Histogram:
     def extremes(self) -> tuple[float, float]:
         """The range that holds zero and everything seen, masks apart."""
         return min(self.low, self.firm_low), max(self.high, self.firm_high)
+
+    def tail(self, side: int) -> float:
+        """By what share of the extreme a new peak passes it, if it does. Side 0 is the low one."""
+        tops = sorted(self._tops[side])[-max(self._batches // 4, 2) - 1 :]
+        excess = float(np.mean(tops[1:]) - tops[0]) / tops[-1] if tops[1:] and tops[-1] else 0.0
+        return 0.0 if self.doubt is None else max(excess, self.doubt)
+
+    @property
+    def likely(self) -> tuple[float, float]:
+        """The range that nearly every new sample stays in."""
+        ends = [end * (1 + SAFE_TAILS * self.tail(side)) for side, end in enumerate(self.extremes)]
+        return max(ends[0], self.bounds[0]), min(ends[1], self.bounds[1])
 
     @cached_property
     def _table(self) -> tuple[Array, Array]:
@@ -136,11 +164,13 @@ class Histogram:
         widest = Encoding.covering(low, high)
         if not len(self.values) or low == high:
             return widest, 0.0
-        scales = widest.scale * FRACTIONS
+        scales = widest.scale * np.append(HEADROOMS, FRACTIONS)
         below = np.arange(0 if high > 0 else 255, 256 if low < 0 else 1)[:, None]
         lows, highs = -below * scales, (255 - below) * scales
         noise = self._rounding(scales) + self._clipping(low, lows) + self._clipping(high, highs)
         noise[(lows > 0.99 * self.firm_low) | (highs < 0.99 * self.firm_high)] = np.inf
+        if self.bounds[1] < math.inf and low == 0:  # a clip may count on its range to saturate
+            noise[highs > max(self.bounds[1], 1.0001 * widest.high)] = np.inf
         # Where nothing tells candidates apart, as in a flat tail, clip the least.
         clipped = np.maximum(lows - low, 0) + np.maximum(high - highs, 0)
         score = (noise + 1e-30) * (1 + 1e-3 * clipped / (high - low))
@@ -149,10 +179,9 @@ class Histogram:
 
     @property
     def wide(self) -> Encoding:
-        low, high = self.extremes
-        if self.function:
-            low, high = np.clip((low, high), *self.function.active)
-        return Encoding.covering(WIDE_HEADROOM * low, WIDE_HEADROOM * high, bits=16)
+        ends = np.array([self.extremes, np.divide(self.likely, WIDE_HEADROOM)])
+        ends = ends.clip(*self.function.active) if self.function else ends
+        return Encoding.of_constant(WIDE_HEADROOM * ends, bits=16)
 
     def _after(self, x: Array) -> Array:
         return np.nan_to_num(self.function.at(x), posinf=HUGE, neginf=-HUGE) if self.function else x
@@ -177,5 +206,9 @@ class Histogram:
         # A lone outlier's gradient is one noisy draw, so it counts at least as a typical one.
         typical = self._peak_energy[extreme < 0] / self._batches**2
         peaks = self._peaks.ravel()[self._used] * min(typical, self.sensitivity / self._elements)
-        noise = np.maximum(self.noise(errors), peaks @ errors**2)
-        return np.asarray(np.interp(limits / extreme, fractions, np.sqrt(noise)) ** 2)
+        roots = np.sqrt(np.maximum(self.noise(errors), peaks @ errors**2))
+        # Growing a sample is shrinking the limit, and growing the error.
+        side, shares = int(extreme > 0), np.append(HEADROOMS, fractions[::-1])[::-1]
+        growths = np.exp(self.tail(side) * GROWTHS).clip(max=max(self.bounds[side] / extreme, 1))
+        noise = (growths * np.interp(shares[:, None] / growths, fractions, roots)) ** 2 @ CHANCES
+        return np.asarray(np.interp(limits / extreme, shares, np.sqrt(noise)) ** 2)

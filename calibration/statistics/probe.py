@@ -15,13 +15,14 @@ import torch
 from torch import Tensor
 
 from edge8.calibration.resources import ahead, one_thread
+from edge8.calibration.statistics.signal import Signal, column_axis, real_positions
 from edge8.exporters.boundary import Feed
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.graph.evaluate import Evaluator
 from edge8.exporters.graph.nodes import captured, is_live, live_values, op_of, operand
 from edge8.exporters.ops.entry import Trait
 from edge8.exporters.ops.function import function_of
-from edge8.exporters.ops.table import has, is_assembly
+from edge8.exporters.ops.table import entry, has, is_assembly
 
 Tensors = Mapping[ir.Value, Tensor]
 
@@ -30,6 +31,10 @@ ELEMENTS_OF_A_CALL = 30_000
 # A direction is signs, which vary least, with a jitter that keeps two equal values' gradients
 # from cancelling. The two weights give it a variance of 1.
 SIGN_WEIGHT, JITTER = 0.92, 0.1
+# So many batches show the spread of a wide output.
+FEWEST_BATCHES = 4
+# An op that runs on ONNX Runtime alone is taken to magnify an error so many times.
+UNKNOWN_GAIN = 10.0
 # A staircase's slope is averaged over this share of its input's size, on each side.
 SMOOTHING = 0.25
 
@@ -46,8 +51,13 @@ class Reading:
 
 
 class Probe:
-    def __init__(self, evaluate: Evaluator, batches: Iterable[Feed], seed: int) -> None:
-        """`batches` are a few, from which each part of each output learns its size."""
+    def __init__(
+        self, evaluate: Evaluator, batches: Iterable[Feed], seed: int, centred: bool = True
+    ) -> None:
+        """From `batches`, each part of each output learns its spread. It may not need them all.
+
+        Unless `centred`, an offset counts as signal.
+        """
         self._evaluate, self._graph, self._seed = evaluate, evaluate.model.graph, seed
         self._live = set(live_values(self._graph))
         self._steep = {v for v in self._live if any(map(_can_be_steep, v.consumers()))}
@@ -56,14 +66,25 @@ class Probe:
             for node in self._graph
             if op_of(node) == "Activation" and function_of(node).jumps
         }
-        energies: dict[ir.Value, list[float]] = defaultdict(list)
+        signals: dict[ir.Value, Signal] = defaultdict(Signal)
+        count = 0
         with one_thread():
-            for tensors, ends in map(self._forward, batches):
+            for count, feed in enumerate(batches, 1):
+                tensors, ends = self._forward(feed)
                 for part in filter(is_live, (part for end in ends for part in _parts(end))):
-                    energies[part].append(float(tensors[part].detach().double().square().sum()))
-        mean = {part: sum(found) / len(found) for part, found in energies.items()}
-        usable = {part: energy for part, energy in mean.items() if 0 < energy < 1e60}
-        self._weights = {part: (energy * len(usable)) ** -0.5 for part, energy in usable.items()}
+                    signals[part].add_batch(tensors[part].detach().cpu().numpy(), feed)
+                if count >= FEWEST_BATCHES and all(s.is_settled for s in signals.values()):
+                    break
+        usable = {part: s for part, s in signals.items() if 0 < s.energy < 1e60}
+        gain = math.sqrt(count / max(len(usable), 1))
+        self._weights = {
+            part: gain * (signal.weights if centred else np.asarray(signal.energy**-0.5))
+            for part, signal in usable.items()
+        }
+        for end in ends:  # what an op without a gradient makes of an error is unknown
+            if any(_hides_gain(reader) for reader in end.consumers()):
+                for part in self._weights.keys() & _parts(end):
+                    self._weights[part] = self._weights[part] * UNKNOWN_GAIN
         weights, elements = _elements(evaluate.constants), _elements(tensors)
         self.work = weights + elements + ELEMENTS_OF_A_CALL * len(tensors)
         # Where weights outweigh tensors, running the model is the slow part, and a batch is small.
@@ -89,7 +110,7 @@ class Probe:
         plain = {value: x.detach() for value, x in tensors.items()}
         live = {value: x for value, x in tensors.items() if value in self._live}
         random = np.random.default_rng([self._seed, index])
-        terms = [(live[end] * self._direction(end, plain, random)).sum() for end in ends]
+        terms = [(live[end] * self._direction(end, plain, feed, random)).sum() for end in ends]
         gradients = (
             torch.autograd.grad(terms, [*live.values()], materialize_grads=True)
             if terms
@@ -100,9 +121,14 @@ class Probe:
             for value, gradient in zip(live, gradients, strict=True)
         ]
 
-    def _direction(self, end: ir.Value, tensors: Tensors, random: np.random.Generator) -> Tensor:
-        draws = tensors[end].new_tensor(random.standard_normal(tensors[end].shape, np.float32))
-        return self._weight(end, tensors) * (SIGN_WEIGHT * draws.sign() + JITTER * draws)
+    def _direction(
+        self, end: ir.Value, tensors: Tensors, feed: Feed, random: np.random.Generator
+    ) -> Tensor:
+        draws = random.standard_normal(tensors[end].shape, np.float32)
+        if (real := real_positions(feed, np.shape(draws))) is not None:
+            draws[~real] = 0
+        x = tensors[end].new_tensor(draws)
+        return self._weight(end, tensors) * (SIGN_WEIGHT * x.sign() + JITTER * x)
 
     def _forward(self, feed: Feed) -> tuple[dict[ir.Value, Tensor], list[ir.Value]]:
         """Every tensor, and the ends: the outputs, and the inputs of ops that stop gradients."""
@@ -139,7 +165,11 @@ class Probe:
         if node is None or parts == [value]:
             like = tensors.get(value, self._evaluate.constants.get(value))
             assert like is not None
-            return torch.full_like(like, self._weights.get(value, 0.0))
+            weights = like.new_tensor(self._weights.get(value, 0.0))
+            axis = column_axis(like.shape) if weights.ndim else None
+            if axis is None or len(weights) != like.shape[axis]:
+                return weights.min().expand_as(like)
+            return weights.expand_as(like.movedim(axis, -1)).movedim(-1, axis)
         known = {**self._evaluate.constants, **tensors}
         operands = [
             self._weight(v, tensors) if known[v].is_floating_point() else known[v]
@@ -166,6 +196,11 @@ def _parts(value: ir.Value) -> list[ir.Value]:
     sources = node.inputs if op_of(node) == "Concat" else node.inputs[:1]
     parts = [part for source in filter(None, sources) for part in _parts(source)]
     return parts if len(parts) > 1 else [value]
+
+
+def _hides_gain(node: ir.Node) -> bool:
+    unknown = entry(node).evaluate is None and not has(node, Trait.INDIFFERENT)
+    return unknown and any(map(is_live, node.outputs))
 
 
 def _can_be_steep(node: ir.Node) -> bool:

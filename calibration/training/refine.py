@@ -21,6 +21,7 @@ from edge8.exporters.ops.table import entry
 from edge8.exporters.plan.choice import Weights
 from edge8.exporters.plan.encoding import Encoding
 from edge8.exporters.plan.plan import Plan
+from edge8.exporters.plan.rewrites.pixel_input import as_taken
 from edge8.exporters.plan.simulation import Simulator, straight_through
 from edge8.exporters.progress import track
 
@@ -132,9 +133,12 @@ class _Network(Simulator):
 
     def loss(self, feed: Feed) -> Tensor:
         """The sum of each output's noise-to-signal ratio."""
-        results = zip(self.model.graph.outputs, self(feed), self.reference(feed), strict=True)
+        offsets = self.plan.offsets
+        expected = self.reference(as_taken(replace(self.plan, preprocessing={}), feed))
+        results = zip(self.model.graph.outputs, self(feed), expected, strict=True)
         ratios = [
-            (y - exact).square().sum() / (exact.square().sum() + 1e-30)
+            (y - offsets.get(name_of(value), 0) - exact).square().sum()
+            / (exact.square().sum() + 1e-30)
             for value, y, exact in results
             if is_live(value)
         ]

@@ -1,6 +1,8 @@
 """Brings a captured model to the canonical form that calibration and the writers rely on."""
 
 import math
+from collections.abc import Callable
+from functools import reduce, wraps
 
 import numpy as np
 import onnx_ir as ir
@@ -9,6 +11,7 @@ from onnx_ir.passes import common
 from onnxscript.optimizer import fold_constants
 
 from edge8.exporters.graph import activations, attention, einsum, layers, norms, tidying
+from edge8.exporters.graph.checking import Check, float_run, rewrite_checked
 from edge8.exporters.graph.nodes import (
     DOMAIN,
     attributes,
@@ -67,8 +70,11 @@ PASSES = (
 )
 
 
-def canonicalize(model: ir.Model) -> ir.Model:
-    """Return a copy in canonical form. It shares the model's weights, and changes none."""
+def canonicalize(model: ir.Model, check: Check | None = None) -> ir.Model:
+    """Return a copy in canonical form. It shares the model's weights, and changes none.
+
+    A pass that fails the `check` is left out.
+    """
     model = model.clone()
     common.RemoveInitializersFromInputsPass()(model)
     _fold(model)
@@ -79,11 +85,22 @@ def canonicalize(model: ir.Model) -> ir.Model:
         if value.const_value is not None:  # a protobuf's tensor is decoded anew on every read
             value.const_value = ir.Tensor(value.const_value.numpy(), name=value.name)
     model.opset_imports[DOMAIN] = 1
-    for rewrite in PASSES:
+    rewrites = [*map(_on_models, PASSES)]
+    if check:
+        return rewrite_checked(model, rewrites, ir.Model.clone, float_run, check)
+    return reduce(lambda model, rewrite: rewrite(model), rewrites, model)
+
+
+def _on_models(rewrite: Callable[[ir.Graph], None]) -> Callable[[ir.Model], ir.Model]:
+    @wraps(rewrite)
+    def apply(model: ir.Model) -> ir.Model:
         rewrite(model.graph)
         common.RemoveUnusedNodesPass()(model)
-    common.NameFixPass()(model)
-    return model
+        if rewrite is PASSES[-1]:
+            common.NameFixPass()(model)
+        return model
+
+    return apply
 
 
 def _fold(model: ir.Model) -> None:

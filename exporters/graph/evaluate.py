@@ -17,6 +17,7 @@ from edge8.exporters.errors import Edge8Error
 from edge8.exporters.graph.nodes import attributes, captured, describe, is_used, name_of, op_of
 from edge8.exporters.ops.entry import Trait
 from edge8.exporters.ops.table import entry, has
+from edge8.exporters.runtimes.draws import random_nodes, seed
 from edge8.exporters.runtimes.ort_session import OrtSession
 from edge8.exporters.runtimes.session import Settings
 
@@ -117,6 +118,8 @@ class Evaluator:
         ]
         outputs = [onnx.ValueInfoProto(name=value.name) for value in node.outputs if value.name]
         graph = helper.make_graph([ir.serde.serialize_node(node)], "node", declared, outputs)
+        for drawing in random_nodes(graph):
+            seed(drawing, len([n for n in self._sessions if has(n, Trait.RANDOM)]))
         opsets = [helper.make_opsetid(*entry) for entry in self.model.opset_imports.items()]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=self.model.ir_version)
         return OrtSession(model.SerializeToString(), Settings())

@@ -1,5 +1,6 @@
 """What follows from sizes alone."""
 
+import numpy as np
 import onnx_ir as ir
 import torch
 from onnx_ir.passes import common
@@ -20,6 +21,9 @@ from edge8.exporters.graph.nodes import (
 )
 from edge8.exporters.ops.entry import Trait
 from edge8.exporters.ops.table import has
+
+# An example's whole numbers must stay well inside 32 bits, for other inputs give larger ones.
+LARGEST_INDEX = 2**27
 
 
 def fix_shapes(model: ir.Model, example: Feed) -> ir.Model:
@@ -47,6 +51,7 @@ def _trace(model: ir.Model, example: Feed) -> dict[ir.Value, Array]:
     def observe(value: ir.Value, x: Tensor) -> None:
         node, array = value.producer(), x.numpy()
         value.shape, value.dtype = ir.Shape(array.shape), ir.DataType.from_numpy(array.dtype)
+        value.meta["large"] = _is_large(array)
         if node and not has(node, Trait.RANDOM):
             sources = [*filter(None, node.inputs), *captured(node)]
             fixed = all(v in known or v.const_value is not None for v in sources)
@@ -56,6 +61,19 @@ def _trace(model: ir.Model, example: Feed) -> dict[ir.Value, Array]:
     with torch.no_grad():
         Evaluator(model)(example, observe)
     return known
+
+
+def _is_large(array: Array) -> bool:
+    return array.dtype == np.int64 and bool(np.abs(array).max(initial=0) > LARGEST_INDEX)
+
+
+def needs_64_bits(node: ir.Node) -> bool:
+    """For a graph whose shapes are fixed. A constant that only bounds a slice does not count."""
+    arrays = map(constant, node.inputs if has(node, Trait.ELEMENTWISE) else ())
+    values = filter(None, (*node.inputs, *node.outputs))
+    return any(value.meta.get("large") for value in values) or any(
+        array is not None and _is_large(array) for array in arrays
+    )
 
 
 def readers_of_sizes(graph: ir.Graph) -> set[ir.Node]:

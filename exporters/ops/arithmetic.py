@@ -41,8 +41,14 @@ def product_carries(node: ir.Node) -> Sequence[int]:
     """One whole factor carries the scale: a layer's if there is one, for that can absorb it."""
     if not all(value and is_live(value) and value.shape for value in node.inputs):
         return []
-    whole = [i for i in (0, 1) if operand(node, i).shape == node.outputs[0].shape]
+    whole = [i for i in (0, 1) if _is_whole(operand(node, i), node.outputs[0])]
     return sorted(whole, key=lambda i: not is_layer(operand(node, i).producer()))[:1]
+
+
+def _is_whole(factor: ir.Value, product: ir.Value) -> bool:
+    """Whether it has every fixed axis of the product at its full size."""
+    pairs = zip(factor.shape or (), product.shape or (), strict=False)
+    return rank(factor) == rank(product) and all(a == b or not isinstance(b, int) for a, b in pairs)
 
 
 def _variadic(op: str) -> Lowering:

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from edge8.exporters.ops.entry import Op, Trait
-
-RANDOM = "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
+from edge8.exporters.ops.versions import RANDOM_OPS
 
 
 def shape(x: Tensor, start: int = 0, end: int | None = None) -> Tensor:
@@ -13,7 +12,7 @@ def shape(x: Tensor, start: int = 0, end: int | None = None) -> Tensor:
 
 
 OPS = {
-    **dict.fromkeys(RANDOM.split(), Op(traits=Trait.RANDOM)),
+    **dict.fromkeys(RANDOM_OPS, Op(traits=Trait.RANDOM)),
     "ConstantOfShape": Op(traits=Trait.EXPANDS | Trait.BROADCASTS),
     "Shape": Op(shape, traits=Trait.SIZES | Trait.INDIFFERENT, data=0),
     "Size": Op(traits=Trait.SIZES | Trait.INDIFFERENT),

@@ -98,6 +98,15 @@ class Function:
         return any(Trait.JUMPS in ELEMENTWISE[step.op].traits for step in self.steps)
 
     @cached_property
+    def bounds(self) -> tuple[float, float]:
+        """What the result never passes, for a function of the catalogue or a clip."""
+        if self.name == "custom":
+            return self.clips_to or (-math.inf, math.inf)
+        y = self.at(np.append(np.linspace(-8, 8, 1025), [-1e4, 1e4]))
+        low, high = min(float(np.nanmin(y)), 0), max(float(np.nanmax(y)), 0)
+        return low if low > -10 else -math.inf, high if high < 10 else math.inf
+
+    @cached_property
     def active(self) -> tuple[float, float]:
         """The interval beyond which the function is flat, to within 0.001."""
         x = np.linspace(0, 64, 1025)

@@ -172,8 +172,9 @@ def average_pool_in_integers(at: Site, x: Stored, kernel_shape: Ints, **settings
     if at.steps:
         return average_pool_tflite(at, x, kernel_shape, **settings)
     count, window = x.shape[1], {key: settings[key] for key in ("strides", "dilations", "pads")}
-    ones = np.ones((count, 1, *kernel_shape), np.int8)
-    weights = {1: Weights(ones, np.full(count, 1 / math.prod(kernel_shape)))}
+    # The kernel rounds twice, which shows unless its sums are large.
+    codes = np.full((count, 1, *kernel_shape), 64, np.int8)
+    weights = {1: Weights(codes, np.full(count, 1 / 64 / math.prod(kernel_shape)))}
     at = replace(at, weights=weights, choice=replace(at.choice, bias=np.zeros(count)))
     return conv_tflite(at, x, x, x, group=count, **window)
 

@@ -3,13 +3,49 @@
 import math
 
 import numpy as np
+import torch
 from ai_edge_litert import schema_py_generated as schema
+from torch import Tensor
 
 from edge8.exporters.boundary import Array
 from edge8.exporters.ops.entry import Op
 from edge8.exporters.tflite.builder import FLOAT32, Stored, literal, plain
 from edge8.exporters.tflite.matrices import check_size, mix
 from edge8.exporters.tflite.site import Site, fixed
+
+
+def dft(
+    x: Tensor,
+    length: Tensor | None = None,
+    axis: Tensor | None = None,
+    *,
+    inverse: int = 0,
+    onesided: int = 0,
+) -> Tensor:
+    along = (-2 if axis is None else int(axis)) % x.ndim
+    size = None if length is None else int(length)
+    if inverse and onesided:
+        return torch.fft.irfft(_as_complex(x), size, along)[..., None]  # type: ignore[no-any-return]
+    y = (torch.fft.ifft if inverse else torch.fft.fft)(_as_complex(x), size, along)
+    return torch.view_as_real(y.narrow(along, 0, y.shape[along] // 2 + 1) if onesided else y)
+
+
+def stft(
+    x: Tensor,
+    step: Tensor,
+    window: Tensor | None = None,
+    length: Tensor | None = None,
+    *,
+    onesided: int = 1,
+) -> Tensor:
+    if window is None:
+        window = x.new_ones(x.shape[1] if length is None else int(length))
+    frames = x.reshape(*x.shape[:2], -1).unfold(1, len(window), int(step)) * window
+    return dft(frames.transpose(2, 3), onesided=onesided)
+
+
+def _as_complex(x: Tensor) -> Tensor:
+    return torch.complex(x[..., 0], x[..., 1] if x.shape[-1] == 2 else torch.zeros_like(x[..., 0]))
 
 
 def _basis(length: int, parts: int) -> Array:
@@ -68,4 +104,4 @@ def stft_tflite(
     return out.reshape(y, at.shape)
 
 
-OPS = {"DFT": Op(None, dft_tflite), "STFT": Op(None, stft_tflite)}
+OPS = {"DFT": Op(dft, dft_tflite), "STFT": Op(stft, stft_tflite)}

@@ -3,10 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
+import onnx
 
 from edge8.exporters.boundary import Array
+from edge8.exporters.runtimes.ort_session import OrtSession
+from edge8.exporters.runtimes.quiet import quiet
+from edge8.exporters.runtimes.session import Settings
 
 
 @dataclass(frozen=True)
@@ -60,16 +65,8 @@ class Resampling:
     def taps(self, length: int, size: int, scale: float) -> Taps:
         places = self._places(length, size, scale)[:, None]
         if self.mode == "nearest":
-            # A float32 scale is a little off, which must not decide a tie.
-            halves = np.rint(2 * places) / 2
-            places = np.where(np.isclose(places, halves, rtol=2e-7, atol=2e-7), halves, places)
-            nearest = {
-                "floor": np.floor(places),
-                "ceil": np.ceil(places),
-                "round_prefer_floor": np.ceil(places - 0.5),
-                "round_prefer_ceil": np.floor(places + 0.5),
-            }[self.nearest_mode]
-            return Taps(nearest.astype(int).clip(0, length - 1), np.ones_like(places))
+            rule = self.coordinate_transformation_mode, self.nearest_mode
+            return Taps(nearest_rows(length, size, scale, *rule)[:, None], np.ones_like(places))
         sharpness = min(scale, 1) if self.antialias else 1
         reach = math.ceil((2 if self.mode == "cubic" else 1) / sharpness)
         indices = np.floor(places).astype(int) + np.arange(1 - reach, 1 + reach)
@@ -102,3 +99,26 @@ class Resampling:
         a = self.cubic_coeff_a
         near, far = ((a + 2) * d - a - 3) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)
         return np.where(d <= 1, near, np.where(d < 2, far, 0))
+
+
+@lru_cache(maxsize=256)
+def nearest_rows(length: int, size: int, scale: float, grid: str, rounding: str) -> Array:
+    """ONNX Runtime's float32 arithmetic decides the ties, so it is asked."""
+    by_size = grid == "align_corners" or np.float32(scale) == np.float32(size) / np.float32(length)
+    given = {"sizes": np.array([size])} if by_size else {"scales": np.array([scale], np.float32)}
+    model = onnx.parser.parse_model(
+        f"""<ir_version: 10, opset_import: ["" : 21]>
+        rows (float[n] x, {"int64[1] sizes" if by_size else "float[1] scales"}) => (float[m] y) {{
+            y = Resize<coordinate_transformation_mode = "{grid}", nearest_mode = "{rounding}">
+                (x, "", {'"", sizes' if by_size else "scales"}) }}"""
+    )
+    with quiet():
+        session = OrtSession(model.SerializeToString(), Settings()).ort
+    # A kept aspect ratio can round the size up, where a scale alone would round it down.
+    longer = (
+        length
+        if by_size or int(np.float32(scale * length)) >= size
+        else length + math.ceil(1 / scale)
+    )
+    (rows,) = session.run(None, {"x": np.arange(longer, dtype=np.float32), **given})
+    return np.asarray(rows[:size].clip(max=length - 1), int)

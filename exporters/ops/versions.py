@@ -2,6 +2,8 @@
 
 import re
 
+import onnx_ir as ir
+
 QUANTIZED_OPS = re.compile(
     r"(Dynamic)?Quantize.*|Dequantize.*|QLinear.*|.*Integer.*|Q(Gemm|Attention|MoE|Embed.*)"
     r"|MatMul(NBits|Bnb4)|GatherBlockQuantized"
@@ -10,3 +12,19 @@ QUANTIZED_OPS = re.compile(
 CHANGED_SINCE_18 = ("DFT", "GridSample", "GroupNormalization")
 # Ours, which live in a domain of their own. No written file holds one.
 OWN_OPS = ("Activation", "Linear", "RMSNorm")
+
+
+RANDOM_OPS = (
+    "Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
+    "RandomUniformLike",
+)  # fmt: skip
+
+
+def is_training(node: ir.Node) -> bool:
+    """Whether it drops values at random, or normalises by the statistics of its batch."""
+    if node.op_type == "BatchNormalization":
+        return bool(node.attributes.get_int("training_mode", len(node.outputs) - 1))
+    if node.op_type != "Dropout" or len(node.inputs) < 3 or node.inputs[2] is None:
+        return False
+    ratio, mode = (ir.convenience.get_const_tensor(v) if v else None for v in node.inputs[1:])
+    return mode is not None and bool(mode.numpy()) and (ratio is None or bool(ratio.numpy()))

@@ -1,7 +1,7 @@
 """The plan: a program, and every choice of format, scale and integer weight. Writers make none."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnx_ir as ir
@@ -28,7 +28,8 @@ class Plan:
     """With no choices, it is a float export. Nothing changes a plan: a rewrite gives another.
 
     `choices` are by node, and the rest by tensor. `boundary` has the encoding of each input and
-    output that is not to be float; those named in `unsigned` hold their codes as uint8.
+    output that is not to be float; those named in `unsigned` hold their codes as uint8. The
+    graph has a port less its entry in `offsets`, which the metadata's zero point puts back.
     """
 
     program: Program
@@ -41,6 +42,7 @@ class Plan:
     board: Board = field(default_factory=Board)
     forecasts: Mapping[str, Forecast] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    offsets: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def model(self) -> ir.Model:
@@ -56,5 +58,9 @@ class Plan:
 
     def metadata(self, inputs: Iterable[Port], outputs: Iterable[Port]) -> str:
         target = self.target.name if self.target else None
-        ports = tuple(inputs), tuple(outputs)
+        ports = tuple(map(self._with_offset, inputs)), tuple(map(self._with_offset, outputs))
         return Metadata(target, *ports, self.preprocessing, self.program.state).to_json()
+
+    def _with_offset(self, port: Port) -> Port:
+        steps = round(self.offsets.get(port.name, 0) / (port.scale or 1))
+        return replace(port, zero_point=port.zero_point - steps)

@@ -8,7 +8,8 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from edge8.exporters.boundary import Array
+from edge8.exporters.boundary import Array, Feed
+from edge8.exporters.graph.checking import Run, float_run
 from edge8.exporters.graph.evaluate import Evaluator, Observer, as_tensor
 from edge8.exporters.graph.nodes import attributes, name_of, op_of
 from edge8.exporters.ops.entry import Trait
@@ -43,6 +44,18 @@ def round_rows(x: Tensor, axis: int, format: Format) -> Tensor:
     return straight_through(step * (codes + least), x)
 
 
+def unrounded(plan: Plan) -> Run:
+    """Runs the plan's graph in float, between the source's inputs and outputs."""
+    run = float_run(plan.model)
+    offsets = [plan.offsets.get(name_of(value)) for value in plan.model.graph.outputs]
+
+    def with_offsets(feed: Feed) -> list[Array]:
+        pairs = zip(run(as_taken(plan, feed)), offsets, strict=True)
+        return [y + offset if offset else y for y, offset in pairs]
+
+    return with_offsets
+
+
 class Simulator(Evaluator):
     """Training overrides `scale` and `parameters`, to put what it learns in the plan's place."""
 
@@ -63,7 +76,9 @@ class Simulator(Evaluator):
             super().__call__(as_taken(self.plan, feed), arrive),
             strict=True,
         )
-        return [self.round(y, boundary.get(name_of(value))) for value, y in results]
+        rounded = {name_of(v): self.round(y, boundary.get(name_of(v))) for v, y in results}
+        offsets = self.plan.offsets
+        return [y + offsets[name] if name in offsets else y for name, y in rounded.items()]
 
     def scale(self, encoding: Encoding) -> float | Tensor:
         return encoding.scale

@@ -7,9 +7,10 @@ from typing import Any
 from edge8.exporters.boundary import METADATA_KEY, Metadata, TensorSpec
 from edge8.exporters.errors import Edge8Error, blamed_on
 from edge8.exporters.onnx.reader import OnnxFile
+from edge8.exporters.runtimes.draws import seeded
 from edge8.exporters.runtimes.lite_session import LiteSession
 from edge8.exporters.runtimes.micro import MicroSession
-from edge8.exporters.runtimes.ort_session import OrtSession, dtype_of
+from edge8.exporters.runtimes.ort_session import OrtSession, beside, dtype_of
 from edge8.exporters.runtimes.qnn import QnnSession
 from edge8.exporters.runtimes.runner import Runner
 from edge8.exporters.runtimes.session import Session, Settings
@@ -49,6 +50,9 @@ def _target_of(path: Path, metadata: Metadata | None, target: str | None) -> Tar
 
 def _open_onnx(path: Path, name: str | None) -> Runner:
     session = OrtSession(path, Settings())
+    if content := seeded(path):
+        session = OrtSession(content, Settings(), beside(path))
+        session.random = True
     record = session.ort.get_modelmeta().custom_metadata_map.get(METADATA_KEY)
     metadata = Metadata.from_json(record) if record else None
     sides = [[*map(_spec, side)] for side in (session.ort.get_inputs(), session.ort.get_outputs())]

@@ -64,6 +64,10 @@ class OrtSession(Session):
         self._arrays = arrays
         return partial(self.ort.run, None, self._feed(arrays))
 
+    def rewind(self) -> None:
+        if self.random:
+            self.ort = self._open()
+
     def placement(self) -> list[PlacedOp]:
         return [op for op, _ in self._profile(None)]
 
@@ -134,6 +138,11 @@ def _placed(event: dict[str, Any]) -> PlacedOp:
     compiled = delegated and op.startswith(details["provider"].replace("ExecutionProvider", ""))
     kernel = "other" if compiled else kernel_of(op, inputs, outputs)
     return PlacedOp(event["name"].removesuffix("_kernel_time"), op, kernel, delegated)
+
+
+def beside(path: Path) -> dict[str, str]:
+    """The entry with which a file that is given as bytes still finds its external data."""
+    return {"session.model_external_initializers_file_folder_path": str(path.resolve().parent)}
 
 
 def provider_named(name: str) -> str:

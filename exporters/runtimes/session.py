@@ -47,6 +47,7 @@ class Session(ABC):
     runtime: str  # its name and version
     inputs: list[tuple[list[int | None], Any]]  # each shape, with None if dynamic, and type
     accelerator: str | None = None
+    random = False  # whether it has random ops
     emulated = False  # whether it is far slower than the device that it stands for
 
     @abstractmethod
@@ -55,6 +56,9 @@ class Session(ABC):
 
     @abstractmethod
     def placement(self) -> list[PlacedOp]: ...
+
+    def rewind(self) -> None:  # noqa: B027
+        """Start the random ops' draws again."""
 
     def kernel_times(self, seconds: float) -> list[KernelTime]:
         """On the inputs that were bound last; nothing if the runtime has no profiler."""

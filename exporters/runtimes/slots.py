@@ -44,7 +44,7 @@ class Slot:
             array = array.transpose(self.port.permutation)
         if self.port.scale and not self.pixels:
             limits = np.iinfo(self.stored.dtype)
-            codes = np.round(array / np.float32(self.port.scale)) + self.port.zero_point
+            codes = np.round(np.asarray(array, float) / self.port.scale) + self.port.zero_point
             array = np.clip(codes, limits.min, limits.max)
         return np.asarray(array, self.stored.dtype, order="C")
 

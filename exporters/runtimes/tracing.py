@@ -11,7 +11,7 @@ import onnx
 from edge8.exporters.boundary import Array
 from edge8.exporters.onnx.reader import OnnxFile
 from edge8.exporters.runtimes.lite_session import LiteSession
-from edge8.exporters.runtimes.ort_session import OrtSession
+from edge8.exporters.runtimes.ort_session import OrtSession, beside
 from edge8.exporters.runtimes.session import Settings
 from edge8.exporters.runtimes.slots import dequantize
 from edge8.exporters.tflite.reader import name_in_source
@@ -26,10 +26,9 @@ def onnx_tracer(path: Path) -> Tracer:
     present = [value.name for value in outputs]
     fetched = list(dict.fromkeys([*present, *sources.values()]))
     outputs.extend(onnx.ValueInfoProto(name=name) for name in fetched[len(present) :])
-    folder = {"session.model_external_initializers_file_folder_path": str(path.resolve().parent)}
     # An arena would keep the memory of every value that was read.
     session = OrtSession(
-        file.model.SerializeToString(), Settings(), folder, enable_cpu_mem_arena=False
+        file.model.SerializeToString(), Settings(), beside(path), enable_cpu_mem_arena=False
     )
 
     def trace(inputs: Sequence[Array]) -> dict[str, Array]:

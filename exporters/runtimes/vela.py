@@ -9,6 +9,7 @@ import tempfile
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from edge8.exporters.errors import Edge8Error, blamed_on
 from edge8.exporters.targets.ethos import DEDICATED_MODES
@@ -16,6 +17,8 @@ from edge8.exporters.targets.target import Board, Target
 from edge8.exporters.tflite.reader import TfliteFile
 
 NPU_OP = "ethos-u"  # the custom op that Vela writes
+# It compiles an ImageNet classifier in a few seconds, but may never finish an odd graph.
+MOST_SECONDS = 600
 RECORDS, RECORDS_AN_OP = 4096, 1024
 WARNING = re.compile(r"^Warning [^\n]*? ofm: '(.*?)'\nReason: (.*?)(?:\n\n|\Z)", re.M | re.S)
 
@@ -136,13 +139,18 @@ def _vela(scratch: Path, accelerator: str, system: str, mode: str, goal: list[st
     command += ["--accelerator-config", accelerator, "--config", str(Path("Arm", "vela.ini"))]
     command += ["--system-config", system, "--memory-mode", mode, *goal]
     command += ["--output-dir", "output", "--verbose-performance"]
-    done = subprocess.run(
-        command, cwd=scratch, capture_output=True, encoding="utf-8", errors="replace"
-    )
+    text: dict[str, Any] = {"capture_output": True, "encoding": "utf-8", "errors": "replace"}
+    try:
+        done = subprocess.run(command, cwd=scratch, timeout=MOST_SECONDS, **text)
+    except subprocess.TimeoutExpired:
+        raise Edge8Error(
+            f"Vela did not finish in {MOST_SECONDS} seconds. Give smaller inputs, or export the "
+            "model in parts."
+        ) from None
     if done.returncode:
         last = (done.stderr.strip() or done.stdout.strip()).rpartition("\n")[2]
         raise RuntimeError(f"{last} (status {done.returncode})")
-    return done.stdout
+    return str(done.stdout)
 
 
 def _layers(table: Path) -> tuple[LayerCycles, ...]:

@@ -74,10 +74,16 @@ def open_module(module: nn.Module, name: str | None = None, files: tuple[Path, .
         for batches in (examples, [{key: feed[key][:1] for key in keys} for feed in examples]):
             varying = {key: _varying_axes([feed[key] for feed in batches]) for key in keys}
             batches = sorted(batches, key=lambda feed: -sum(feed[key].size for key in keys))
-            model = export(batches[0], varying)
+            free_batch = any(0 in axes for axes in varying.values())
+            try:
+                model = export(batches[0], varying)
+            except Edge8Error:
+                if free_batch:
+                    continue
+                raise
             if not any(varying.values()) or _generalizes(model, varying, batches, run):
                 return captured(model, stem, lambda feed: run({key: feed[key] for key in keys}))
-            if not any(0 in axes for axes in varying.values()):
+            if not free_batch:
                 break  # or else the batch size may be at fault, and is fixed on the second try
         raise Edge8Error(
             f"{name}: the samples differ in size, but it loops or branches on the size, so torch "

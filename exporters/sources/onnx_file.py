@@ -8,8 +8,9 @@ import onnx_ir as ir
 
 from edge8.exporters.boundary import Feed
 from edge8.exporters.errors import Edge8Error, blamed_on
+from edge8.exporters.ops.versions import is_training
 from edge8.exporters.runtimes.open import open_file
-from edge8.exporters.sources.limits import check_node_count, check_nodes
+from edge8.exporters.sources.limits import all_nodes, check_node_count, check_nodes
 from edge8.exporters.sources.opset import OPSET
 from edge8.exporters.sources.source import Captured, Source, digest_files
 from edge8.exporters.sources.standard import IR_VERSION, captured, specs, standardize
@@ -58,6 +59,11 @@ def _check_graph(model: ir.Model) -> None:
             raise Edge8Error(
                 f"its input {value.name!r} has no shape. Export it with one; axes may be dynamic."
             )
+    if training := next(filter(is_training, all_nodes(model)), None):
+        raise Edge8Error(
+            f"it was exported in training mode ({training.op_type} {training.name!r}). Call "
+            "model.eval(), and export it again."
+        )
     used = [value for node in model.graph.all_nodes() for value in node.inputs if value]
     for value in (*used, *model.graph.outputs):
         if not (value.producer() or value.is_graph_input() or value.is_initializer()):

@@ -109,7 +109,7 @@ ETHOS_U55 = Target(
     wide_bits=16,
     integer_boundary=True,
     streams_weights=True,
-    good_noise=10**-1.5,
+    aim=21.0,
     spare_time=1.2,
     # Here a MUL by a constant for each channel takes up to ten times as long as a depthwise layer.
     spellings=("depthwise gain", *SPELLINGS),

@@ -67,6 +67,7 @@ LITERT = Target(
     },
     narrow_forms=FORMS,
     conversion=0.035,
+    call_time=1000.0,
     spellings=TFLITE_SPELLINGS,
     rewrites=("split large depthwise",),
 )

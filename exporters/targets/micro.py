@@ -88,6 +88,7 @@ MICRO = Target(
     conversion=20.0,
     wide_bits=16,
     integer_boundary=True,
+    aim=21.0,
     extra=Extra("micro", "tflite_micro", "TFLite Micro"),
     spellings=TFLITE_SPELLINGS,
 )

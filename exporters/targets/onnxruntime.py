@@ -57,6 +57,7 @@ ONNXRUNTIME = Target(
     },
     narrow_forms=FORMS,
     conversion=0.1,
+    call_time=3000.0,
     saturating_pairs=True,
     rewrites=("keep norms apart", "pad depthwise channels"),
 )

@@ -82,4 +82,5 @@ QNN = Target(
     # Hexagon v68 holds it in half precision, and multiplies the output's zero point by its error.
     multiplier_bits=11,
     wide_bits=16,
+    aim=21.0,
 )

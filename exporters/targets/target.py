@@ -95,6 +95,7 @@ class Target:
     # By op, what its kernels of so many bits refuse or get wrong: the reason, or nothing.
     limits: Mapping[str, Callable[["ir.Node", int], str | None]] = field(default_factory=dict)
     conversion: float = 0.1
+    call_time: float = 0.0  # what a run takes whatever the file
     wide_bits: int | None = None
     # Whether it is a small device, which has no float even at the boundary.
     integer_boundary: bool = False
@@ -106,9 +107,9 @@ class Target:
     saturating_pairs: bool = False
     # An NPU fetches weights while it computes, so a layer takes the longer of the two times.
     streams_weights: bool = False
-    # By default a plan takes the time that it needs to reach this noise, and may take this many
+    # By default a plan takes the time that it needs to reach this SQNR, and may take this many
     # times the fastest plan's time to do better.
-    good_noise: float = 10**-1.8
+    aim: float = 25.0
     spare_time: float = 1.1
     # Names from `plan.rewrites.finish`, and of the ops' forms in order of preference.
     rewrites: tuple[str, ...] = ()

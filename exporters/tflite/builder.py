@@ -77,6 +77,7 @@ class Builder:
     def __init__(self, file: Subgraph) -> None:
         self.file = file
         self.scope = ""  # the value being written, after which its helper tensors are named
+        self.narrowed = False  # whether whole numbers were cut from 64 bits to 32 for it
         self._made: dict[tuple[Any, ...], Stored] = {}
 
     def declare(self, like: Stored) -> Stored:
@@ -134,6 +135,7 @@ class Builder:
 
     def cast(self, x: Stored, to: Any) -> Stored:
         dtype = np.dtype(to)
+        self.narrowed |= x.dtype == np.int64 and dtype == np.int32
         if x.data is not None:
             return replace(x, dtype=dtype, data=x.data.astype(dtype))
         if dtype.isbuiltin != 1 or np.uint64 in (dtype, x.dtype):

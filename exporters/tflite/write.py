@@ -15,7 +15,7 @@ from edge8.exporters.errors import Edge8Error
 from edge8.exporters.graph.evaluate import is_numeric
 from edge8.exporters.graph.nodes import attributes, constant, describe, is_used, name_of, shape_of
 from edge8.exporters.graph.program import Program
-from edge8.exporters.graph.shapes import fix_shapes
+from edge8.exporters.graph.shapes import fix_shapes, needs_64_bits
 from edge8.exporters.ops.entry import Trait
 from edge8.exporters.ops.table import STEPS, entry, has
 from edge8.exporters.plan.choice import Choice, Step, Steps
@@ -129,6 +129,7 @@ class _Writer:
         if (lower := (choice.writes and op.integer_tflite) or op.tflite) is None:
             raise NotImplementedError("edge8 has no TFLite form of this op")
         out.scope, first = name_of(node), len(out.file.tensors)
+        out.narrowed = bool(self.plan.target and self.plan.target.wide_bits)
         operands = [
             out.convert(self._tensor(value), choice.read(position)) if value else None
             for position, value in enumerate(node.inputs)
@@ -151,6 +152,8 @@ class _Writer:
             raise NotImplementedError(f"edge8 has no TFLite form of this case: {fault}") from None
         results = lower(site, *operands, **settings)
         results = results if isinstance(results, list) else [results]
+        if out.narrowed and needs_64_bits(node):
+            raise NotImplementedError("its whole numbers need 64 bits, and its kernel has 32")
         if any(map(is_used, node.outputs[len(results) :])):
             raise NotImplementedError("edge8 writes only its first result")
         for value, y in zip(node.outputs, results, strict=False):

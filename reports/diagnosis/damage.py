@@ -12,7 +12,7 @@ from edge8.reports.diagnosis.findings import RoundedTensor
 from edge8.reports.diagnosis.matching import by_channel, is_ordinary
 from edge8.reports.diagnosis.replay import Replay
 from edge8.reports.metrics.intervals import decibels
-from edge8.reports.metrics.parts import find_parts
+from edge8.reports.metrics.parts import Part, find_parts
 
 FEWEST_SUSPECTS = 4
 SUSPECT_SECONDS = 0.5  # of processor time, so that a busy machine finds the same layers
@@ -70,14 +70,24 @@ class Comparison:
     def damage(self, names: Iterable[str]) -> float:
         """Noise over signal in the worst output or part, from these values' errors alone."""
         chosen = set(names)
-        sums = np.zeros((2, len(self.model.model.graph.outputs) + len(self.parts)))
-        for feed, expected, errors in self.runs:
-            results = self.model.disturbed(feed, {n: errors[n] for n in chosen & errors.keys()})
-            pairs = list(zip(expected, results, strict=True))
-            pairs += [(p.take(expected[p.output]), p.take(results[p.output])) for p in self.parts]
-            sums += np.transpose([signal_and_noise(*pair) for pair in pairs])
-        signal, noise = sums
-        return float((noise / signal.clip(1e-30))[signal > 0].max(initial=0))
+        runs = (
+            (expected, self.model.disturbed(feed, {n: errors[n] for n in chosen & errors.keys()}))
+            for feed, expected, errors in self.runs
+        )
+        return worst_noise(runs, self.parts)
+
+
+def worst_noise(
+    runs: Iterable[tuple[Sequence[Array], Sequence[Array]]], parts: Sequence[Part]
+) -> float:
+    """Over the signal, in the worst output or part. Each run has the expected and the found."""
+    sums = np.zeros((2, 1))
+    for expected, results in runs:
+        pairs = list(zip(expected, results, strict=True))
+        pairs += [(p.take(expected[p.output]), p.take(results[p.output])) for p in parts]
+        sums = sums + np.transpose([signal_and_noise(*pair) for pair in pairs])
+    signal, noise = sums
+    return float((noise / signal.clip(1e-30))[signal > 0].max(initial=0))
 
 
 def signal_and_noise(expected: Array, result: Array) -> tuple[float, float]:

@@ -34,6 +34,7 @@ from edge8.reports.diagnosis.drift import Drift, drift_of, find_drift
 from edge8.reports.diagnosis.findings import RoundedTensor
 from edge8.reports.diagnosis.matching import Match, follow, match_foreign, match_own
 from edge8.reports.diagnosis.record import Diagnosis, Finding, LayerError
+from edge8.reports.diagnosis.remedies import Remedies
 from edge8.reports.diagnosis.replay import Replay
 from edge8.reports.metrics.intervals import decibels
 
@@ -90,8 +91,11 @@ def diagnose(plan: Plan, runner: Runner, samples: Samples, sqnr: float) -> Diagn
     # If matching stops short of the outputs, some of their noise belongs to no layer here.
     complete = any(blocks.of.get(output) in exits for output in model.graph.outputs)
     layers = layer_errors(both, exits, rounded, 0 if complete else 10 ** (-sqnr / 10))
-    found = (explain(blocks, block, layers, rounded, both.values) for block in worst_blocks(layers))
-    drift = check_drift(samples, rounded, both.values)
+    remedies = Remedies(plan, feeds(MOST_TRACED))
+    found = (
+        explain(blocks, b, layers, rounded, both.values, remedies) for b in worst_blocks(layers)
+    )
+    drift = check_drift(samples, rounded, both.values, plan.offsets)
     return Diagnosis(count, len(blocks.all), tuple(layers.values()), tuple(found), drift)
 
 
@@ -166,6 +170,7 @@ def explain(
     layers: Mapping[Block, LayerError],
     rounded: Mapping[str, RoundedTensor],
     values: Mapping[str, list[Array]],
+    remedies: Remedies,
 ) -> Finding:
     # An input's rounding counts as the block's own if it is not done where the input is written.
     exact = {other for other, layer in layers.items() if layer.added_sqnr > NEGLIGIBLE_DB}
@@ -187,15 +192,23 @@ def explain(
     ]:
         cause += f" The figure includes {hidden[0]}, which could not be matched on its own."
     share, alone = layers[block].share or 0.0, layers[block].alone_sqnr or 0.0
-    place, remedy = [*layers].index(block), findings.remedy(blocks.patterns(block))
-    return Finding(block.name, place, block.ops, block.kernel, share, alone, cause, remedy, counts)
+    place, (remedy, gain) = [*layers].index(block), remedies(blocks.patterns(block), share)
+    return Finding(
+        block.name, place, block.ops, block.kernel, share, alone, cause, remedy, counts, gain
+    )
 
 
 def check_drift(
-    samples: Samples, rounded: Mapping[str, RoundedTensor], values: Mapping[str, list[Array]]
+    samples: Samples,
+    rounded: Mapping[str, RoundedTensor],
+    values: Mapping[str, list[Array]],
+    offsets: Mapping[str, float],
 ) -> Drift:
     """Another tool's inner ranges may clip on purpose, so only its inputs are checked."""
     chosen, names = samples.spread(MOST_TRACED), [name for name in samples[0] if name in rounded]
     seen = {name: tensor.forecast.extremes for name, tensor in rounded.items() if tensor.forecast}
-    inputs = [drift_of(k, seen.pop(k, rounded[k].chosen), (f[k] for f in chosen)) for k in names]
+    inputs = []
+    for name in names:
+        (low, high), offset = seen.pop(name, rounded[name].chosen), offsets.get(name, 0)
+        inputs.append(drift_of(name, (low + offset, high + offset), (f[name] for f in chosen)))
     return find_drift(inputs, seen, values)

@@ -1,6 +1,5 @@
 """A layer that does damage: its worst tensor, the likely cause, and the flags that mend it."""
 
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -32,14 +31,10 @@ class RoundedTensor:
         return self.forecast.share if self.forecast else None
 
 
-def remedy(patterns: Sequence[str]) -> str:
-    flags = (f"--keep-float {shlex.quote(pattern)}" for pattern in patterns)
-    return " ".join(flags) or "--effort thorough"
-
-
 def channel_spans(arrays: Sequence[Array]) -> tuple[float, float]:
     """How far the median channel reaches, and the widest."""
-    channels = np.concatenate([by_channel(array) for array in arrays], axis=1)
+    alike = [rows for rows in map(by_channel, arrays) if len(rows) == len(by_channel(arrays[0]))]
+    channels = np.concatenate(alike, axis=1)
     spans = channels.max(1, initial=0) - channels.min(1, initial=0)
     return (float(np.median(spans[spans > 0])), float(spans.max())) if spans.any() else (0, 0)
 

@@ -32,7 +32,8 @@ class ValueCounts:
 class Finding:
     """`position` is its index in the diagnosis's layers.
 
-    `alone_sqnr` is the output's SQNR when this layer's error is the only one.
+    `alone_sqnr` is the output's SQNR when this layer's error is the only one. `remedy` is empty
+    if none helps, and `gain` is the dB that it brought in simulation.
     """
 
     layer: str
@@ -44,6 +45,7 @@ class Finding:
     cause: str
     remedy: str
     histogram: ValueCounts
+    gain: float | None = None
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ def examine(name: str, model: ir.Model, samples: Samples) -> Health:
 
 def _probe(model: ir.Model, sums: Sequence[Sums], batches: Sequence[Feed]) -> Statistics:
     """The quantiser's own statistics. Each layer's gradient is summed on the way."""
-    probe = Probe(Evaluator(model), batches[:4], seed=0)
+    probe = Probe(Evaluator(model), batches[:4], seed=0, centred=False)
     collector = Collector(model, (), len(batches), False)
     trained, readers = probe.reaching_outputs(batches[0]), defaultdict(list)
     for one in sums:

@@ -1,20 +1,16 @@
 """What a file must achieve, and by how much it falls short."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 
 from edge8.calibration.data.samples import Samples
 from edge8.exporters.boundary import Array, Feed
 from edge8.exporters.errors import Edge8Error
+from edge8.exporters.runtimes.runner import Runner
 from edge8.reports.metrics.fidelity import Fidelity
 
 Metric = Callable[[Callable[[Feed], list[Array]], Samples], float]
-
-COLLAPSE = "collapse"
-COLLAPSED_SQNR = 6.0  # the error is half the size of the output
-COLLAPSED_AGREEMENT = 75.0
-COLLAPSED_RESPONSE = 0.05
 
 
 @dataclass(frozen=True)
@@ -53,6 +49,10 @@ class Budget:
         given = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "metric"}
         return {name: float(limit) for name, limit in given.items() if limit is not None}
 
+    @property
+    def accuracy_limits(self) -> dict[str, float]:
+        return {k: limit for k, limit in self.limits.items() if k not in ("max_ram", "max_flash")}
+
     def check_labels(self, samples: Samples, option: str = "--labels") -> None:
         """The cheap check before long work."""
         if self.max_drop is not None and samples.labels is None:
@@ -64,7 +64,7 @@ class Budget:
 
 @dataclass(frozen=True)
 class Shortfall:
-    """`limit` is a field of `Budget`, or `COLLAPSE`. `gap` is in the limit's unit, if measured."""
+    """`limit` is a field of `Budget`, or a ground of `verdict`. `gap` is in the limit's unit."""
 
     limit: str
     message: str
@@ -83,11 +83,11 @@ def shortfalls(
     ram: int | None = None,
     flash: int | None = None,
 ) -> list[Shortfall]:
-    """Every way in which a measured file fails; a collapse counts even with no budget.
+    """The limits that a measured file misses.
 
     Memory limits are checked only where `ram` and `flash` are given.
     """
-    found = [Shortfall(COLLAPSE, reason) for reason in collapses(fidelity)][:1]
+    found = []
     agreement, drop = (e.value if e else None for e in (fidelity.agreement, fidelity.drop))
     figures = {
         "min_sqnr": ("SQNR", fidelity.worst_sqnr, "{:.2f} dB", "{:.2f} dB"),
@@ -118,21 +118,8 @@ def unmeasured(limit: str, why: str) -> Shortfall:
     return Shortfall(limit, f"{flag(limit)} cannot be checked: {why}")
 
 
-def collapses(fidelity: Fidelity) -> Iterator[str]:
-    for output in fidelity.outputs:
-        name = f"output {output.name!r}"
-        if output.non_finite:
-            yield f"{name} holds {output.non_finite} values that are NaN or infinite"
-        if output.equal is not None:
-            if (output.equal.high or 0) < COLLAPSED_AGREEMENT:
-                yield f"only {output.equal.value:.1f}% of {name} equals the float model's"
-            continue
-        levels = [(name, output.sqnr), *((f"{p.name!r} in {name}", p.sqnr) for p in output.parts)]
-        for what, sqnr in levels:
-            if sqnr.value < COLLAPSED_SQNR:
-                yield f"{what} is mostly noise, at an SQNR of {sqnr.value:.1f} dB"
-        if output.response is not None and output.response < COLLAPSED_RESPONSE:
-            yield f"{name} is the same whatever the input, and the float model's is not"
-    agreement = fidelity.agreement
-    if fidelity.class_scores and agreement and (agreement.high or 0) < COLLAPSED_AGREEMENT:
-        yield f"it agrees with the float model on only {agreement.value:.1f}% of decisions"
+def score(budget: Budget, runner: Runner, samples: Samples) -> float | None:
+    """The user's own metric."""
+    runner.session.rewind()
+    value = float(budget.metric(runner.run, samples)) if budget.metric else math.nan
+    return value if math.isfinite(value) else None

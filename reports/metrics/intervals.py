@@ -34,12 +34,17 @@ def half_width(deviations: Array) -> float:
 
 
 def sqnr(signal: Array, noise: Array) -> Estimate:
-    """From each sample's two energies; the interval is the delta method's."""
+    """From each sample's two energies; the interval is the delta method's.
+
+    A sample's noise has a long tail, of which few samples show little. So the lower end also
+    allows for one more sample that is as bad as the worst.
+    """
     value = decibels(signal.sum(), noise.sum())
     if len(signal) < 2 or not signal.any() or not noise.any():
         return Estimate(value)
     half = 10 / math.log(10) * half_width(signal / signal.mean() - noise / noise.mean())
-    return Estimate(value, value - half, value + half)
+    unseen = decibels(noise.sum() + noise.max() - noise.mean(), noise.sum())
+    return Estimate(value, value - half - unseen, value + half)
 
 
 def mean_cosine(sums: Array, counts: Array) -> Estimate:

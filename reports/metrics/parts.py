@@ -4,7 +4,8 @@ Each part is a recipe that undoes the graph's last reshapes and transposes on an
 then cuts out one input of the Concat. Concats of concats are followed down.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -14,7 +15,22 @@ from onnx_ir.passes.common import ShapeInferencePass
 from edge8.exporters.boundary import Array
 from edge8.exporters.ops.entry import Trait
 from edge8.exporters.ops.table import has
-from edge8.reports.metrics.fidelity import Part, Undoing
+
+Undoing = Callable[[Array], Array]
+
+
+@dataclass(frozen=True)
+class Part:
+    """A part of an output, and the steps that cut it out."""
+
+    output: int
+    name: str
+    steps: tuple[Undoing, ...]
+
+    def take(self, array: Array) -> Array:
+        for step in self.steps:
+            array = step(array)
+        return array
 
 
 def find_parts(model: ir.Model, infer: bool = True) -> list[Part]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from edge8.reports.diagnosis.record import Diagnosis, ValueCounts
 from edge8.reports.metrics.intervals import Estimate
-from edge8.reports.record import FileReport
+from edge8.reports.record import FileReport, FrontierPoint
 
 CEILING_DB = 60.0  # above this an error is too small to matter, and would flatten the rest
 
@@ -76,6 +76,10 @@ def trade_off(files: Sequence[FileReport]) -> TradeOff | None:
     slowest = max(float_ms or 0, *(latency for _, latency, _ in points))
     label = "agreement with float, %" if classes else "SQNR, dB"
     return TradeOff(Axis.over([0, 1.05 * slowest]), Axis.over(ends), label, float_ms, points)
+
+
+def frontier(points: Sequence[FrontierPoint]) -> Plot:
+    return Plot(Axis.over(point.time for point in points), Axis.over(p.sqnr for p in points))
 
 
 def along_network(diagnosis: Diagnosis) -> Plot:

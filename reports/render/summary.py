@@ -4,10 +4,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from edge8.reports.diagnosis.record import Finding
-from edge8.reports.metrics.budget import COLLAPSE, flag
+from edge8.reports.metrics.budget import flag
 from edge8.reports.metrics.intervals import EXACT_DB, Estimate
+from edge8.reports.metrics.verdict import COLLAPSE, POOR, UNPROVEN
 from edge8.reports.record import FileReport, Results, Speed
 from edge8.reports.render.terminal import counted
+
+LEADS = {COLLAPSE: "Collapsed", POOR: "Poor", UNPROVEN: "Unproven"}
+OWN_ADVICE = (
+    "Check that calibration had samples like these, and the same preprocessing. If the error is "
+    "acceptable, say so with --min-sqnr or --min-agreement."
+)
+FOREIGN_ADVICE = "Quantise the float model with edge8, or state what you accept with a budget."
 
 
 @dataclass(frozen=True)
@@ -47,7 +55,7 @@ def titles(report: Results) -> list[str]:
 def headline(report: Results) -> str:
     bad = [(t, f) for t, f in zip(titles(report), report.files, strict=True) if not f.ok]
     if bad:
-        verbs = {"budget missed": "missed the budget"}
+        verbs = {"budget missed": "missed the budget", "poor": "is poor", "unproven": "is unproven"}
         return "; ".join(f"{t} {verbs.get(f.verdict, f.verdict)}" for t, f in bad)
     subject = "The file" if len(report.files) == 1 else "Every file"
     if report.budget:
@@ -79,6 +87,10 @@ def accuracy_figures(report: Results, file: FileReport) -> Iterator[Figure]:
         yield Figure("SQNR", db(found.sqnr.value), span(found.sqnr))
     if found.worst_sqnr < found.sqnr.value:
         yield Figure("worst part", db(found.worst_sqnr))
+    if found.varying_sqnr is not None:
+        yield Figure("on what varies", db(found.varying_sqnr), "worst part or column")
+    if found.worst_sample_sqnr is not None and found.samples > 1:
+        yield Figure("worst sample", db(found.worst_sample_sqnr))
     if found.agreement and (found.class_scores or "min_agreement" in report.budget):
         yield Figure("agreement", f"{found.agreement.value:.1f}%", span(found.agreement))
     if found.top1 and found.float_top1 and found.drop:
@@ -86,7 +98,8 @@ def accuracy_figures(report: Results, file: FileReport) -> Iterator[Figure]:
         chance = (found.drop.low or 0) <= 0 <= (found.drop.high or 0)
         detail = span(found.drop) + ", within noise" * chance
         yield Figure("top-1 drop", f"{found.drop.value:.1f} pt", detail)
-    yield Figure("cosine", f"{found.cosine.value:.4f}", span(found.cosine, ".4f"))
+    if found.cosine:
+        yield Figure("cosine", f"{found.cosine.value:.4f}", span(found.cosine, ".4f"))
     yield Figure("largest error", f"{found.largest_error:.3g}")
     if file.metric is not None:
         before = report.reference.metric
@@ -130,7 +143,9 @@ def problems(file: FileReport) -> Iterator[str]:
     if file.failure:
         yield f"Failed: {file.failure}"
     for shortfall in file.shortfalls:
-        yield f"{'Collapsed' if shortfall.limit == COLLAPSE else 'Missed'}: {shortfall.message}."
+        yield f"{LEADS.get(shortfall.limit, 'Missed')}: {shortfall.message}."
+    if file.verdict in ("poor", "collapsed"):
+        yield file.advice or (OWN_ADVICE if file.frontier else FOREIGN_ADVICE)
     if file.diagnosis and file.diagnosis.drift.warning:
         yield file.diagnosis.drift.warning
     if file.slower:
@@ -142,7 +157,7 @@ def problems(file: FileReport) -> Iterator[str]:
 
 def culprit(file: FileReport) -> Finding | None:
     """The layer to look at first, if accuracy falls short or that layer alone spoils it."""
-    inaccurate = any(s.limit not in ("max_ram", "max_flash") for s in file.shortfalls)
+    inaccurate = any(s.limit not in ("max_ram", "max_flash", UNPROVEN) for s in file.shortfalls)
     for worst in file.diagnosis.findings[:1] if file.diagnosis else ():
         if inaccurate or (worst.share > 0.5 and worst.alone_sqnr < 20):
             return worst
@@ -150,7 +165,10 @@ def culprit(file: FileReport) -> Finding | None:
 
 
 def blame(finding: Finding) -> str:
-    return (
-        f"Worst layer: {finding.layer} ({finding.share:.0%} of the noise). {finding.cause} "
-        "To mend it, run edge8 quantize with"
-    )
+    worst = f"Worst layer: {finding.layer} ({finding.share:.0%} of the noise). {finding.cause}"
+    return f"{worst} {prospect(finding)}" if finding.remedy else worst
+
+
+def prospect(finding: Finding) -> str:
+    gain = "" if finding.gain is None else f", which gained {db(finding.gain)} in simulation"
+    return f"To mend it, run edge8 quantize with these flags{gain}:"

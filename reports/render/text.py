@@ -55,7 +55,7 @@ def terminal(report: Results) -> str:
     for title, file in zip(summary.titles(report), report.files, strict=True):
         said = [line for remark in remarks(file) for line in remark.splitlines()]
         if finding := summary.culprit(file):
-            said += [summary.blame(finding), f"  {finding.remedy}"]
+            said += [summary.blame(finding), *[f"  {finding.remedy}"] * bool(finding.remedy)]
         if said:
             lines += [printable(f"{title}:"), *(f"  {printable(line)}" for line in said), ""]
     return "\n".join([*lines, summary.basis(report)])
@@ -71,7 +71,8 @@ def markdown(report: Results) -> str:
         if said := [f"- {escaped(remark)}" for remark in remarks(file)]:
             blocks += [f"#### {escaped(title)}", "\n".join(said)]
         if finding := summary.culprit(file):
-            blocks += [escaped(summary.blame(finding)), fenced(finding.remedy)]
+            blocks += [escaped(summary.blame(finding))]
+            blocks += [fenced(finding.remedy)] * bool(finding.remedy)
     blocks.append(escaped(f"{summary.basis(report)} Timed on {report.context.processor}."))
     if report.context.command:
         blocks.append(fenced(report.context.command))

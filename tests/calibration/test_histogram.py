@@ -72,6 +72,6 @@ def test_a_fixed_batch_gives_each_sample_a_probe_in_the_same_unit():
     layer, x = seeded(lambda: torch.nn.Linear(16, 64)), normal(32, 16)
     statistics = statistics_of(torch.export.export(layer, (torch.tensor(x[:16]),)), x)
     histogram = statistics.plain[statistics.model.graph.outputs[0]].histogram
-    power = float(layer(torch.tensor(x)).detach().square().mean())
-    assert histogram.sensitivity == pytest.approx(1 / power, rel=0.1)
+    weight = float(layer(torch.tensor(x)).detach().var(0).reciprocal().mean())
+    assert histogram.sensitivity == pytest.approx(weight, rel=0.1)
     assert histogram._sums.any((1, 2)).all()

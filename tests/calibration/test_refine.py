@@ -4,8 +4,8 @@ import torch
 from small_networks import canonical, mlp, normal, sqnr
 
 from edge8.calibration.pipeline import EFFORTS, calibrate
-from edge8.calibration.precision.frontier import find_frontier
-from edge8.calibration.precision.planner import make_plan
+from edge8.calibration.precision.frontier import Frontier
+from edge8.calibration.precision.planner import Ports, make_plan
 from edge8.calibration.training.refine import refine
 from edge8.exporters.plan.rewrites.finish import finish
 from edge8.exporters.runtimes.open import open_file
@@ -18,7 +18,7 @@ def test_refinement_widens_a_range_that_is_too_narrow(tmp_path):
     model, samples = canonical(network, normal(400, 64))
     statistics = calibrate(model, samples, EFFORTS["default"])
     plan = make_plan(
-        statistics, LITERT, find_frontier(statistics, LITERT, (), True, False)[0], {}, {}
+        statistics, LITERT, Frontier(statistics, LITERT, only_int8=True)[0], Ports(), {}
     )
     name, first = next(iter(plan.choices.items()))
     narrow = replace(first, reads=(first.reads[0].times(0.5),))

@@ -5,12 +5,14 @@ import pytest
 from onnx import helper
 from report_cases import WIDTH, anonymised, chain, min_max, rows, samples_of, save_model
 
+from edge8.exporters.graph.program import Program
+from edge8.exporters.plan.plan import Plan
 from edge8.exporters.runtimes.open import open_file
 from edge8.reports.diagnosis.blocks import Blocks
 from edge8.reports.diagnosis.diagnose import diagnose, float_plan
-from edge8.reports.diagnosis.findings import remedy
 from edge8.reports.diagnosis.matching import Match, match_foreign
-from edge8.reports.metrics.fidelity import measure
+from edge8.reports.diagnosis.remedies import Remedies
+from edge8.reports.metrics.tally import measure
 
 
 def examine(float_file, file, data=None, like=None):
@@ -120,7 +122,7 @@ def test_a_container_is_never_named_in_a_remedy(tmp_path):
 
 def test_a_remedy_survives_the_shell():
     name = "it's $(a) <b> *"
-    assert shlex.split(remedy([name])) == ["--keep-float", name]
+    assert shlex.split(Remedies(Plan(Program({})), [])([name], 0.5)[0]) == ["--keep-float", name]
 
 
 def test_the_worst_layer_is_found_even_if_no_ranking_suspects_it(tmp_path, monkeypatch):

@@ -1,4 +1,5 @@
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -11,20 +12,23 @@ from edge8.exporters.errors import Edge8Error
 from edge8.exporters.runtimes.open import open_file
 from edge8.reports.metrics import intervals
 from edge8.reports.metrics.budget import Budget, shortfalls
-from edge8.reports.metrics.fidelity import Tally
 from edge8.reports.metrics.parts import find_parts
+from edge8.reports.metrics.tally import Tally
+from edge8.reports.metrics.verdict import judged
 
 
-def tally(references, results, labels=None, parts=(), shape=()):
+def tally(references, results, labels=None, parts=(), shape=(), feed=None, names=()):
     count = len(references[0])
-    specs = [TensorSpec(f"y{i}", shape, array.dtype) for i, array in enumerate(references)]
+    specs = [TensorSpec((*names, *"abc")[i], shape, y.dtype) for i, y in enumerate(references)]
     running = Tally(specs, samples_of(np.zeros(count), labels), parts)
-    running.add(references, results, count)
+    running.add({"x": np.zeros(count)} | (feed or {}), references, results)
     return running.result()
 
 
 def missed(fidelity, budget=None, **figures):
-    return [shortfall.limit for shortfall in shortfalls(budget or Budget(), fidelity, **figures)]
+    budget = budget or Budget()
+    faults = judged(budget, fidelity, shortfalls(budget, fidelity, **figures))
+    return [fault.limit for fault in faults if fault.limit != "unproven"]
 
 
 LOGITS = 4 * rows(200)
@@ -74,7 +78,7 @@ def test_memory_does_not_grow_with_the_outputs_seen():
     running = Tally([TensorSpec("y", (), output.dtype)], samples_of(np.zeros(40)))
     tracemalloc.start()
     for _ in range(40):
-        running.add([output.copy()], [output + 0.01])
+        running.add({"x": np.zeros(1)}, [output.copy()], [output + 0.01])
     kept, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert kept < output.nbytes
@@ -92,9 +96,9 @@ def test_discrete_outputs_are_judged_by_equality(kind):
 
 def test_agreement_of_an_embedding_is_no_collapse_but_that_of_scores_is():
     flat = 1 + 0.01 * rows(200)
-    found = tally([flat], [flat + 0.03 * rows(200, seed=1)], labels=np.arange(200) % 2)
+    found = tally([flat], [flat + 0.02 * rows(200, seed=1)], labels=np.arange(200) % 2)
     assert found.agreement.value < 30
-    assert (found.class_scores, missed(found)) == (False, [])
+    assert (found.class_scores, missed(found)) == (False, ["poor"])  # on what varies
     assert missed(tally([LOGITS], [LOGITS + 1.7 * rows(200, seed=1)])) == ["collapse"]
 
 
@@ -164,9 +168,9 @@ def test_each_limit_says_how_far_short_the_file_is():
 
 
 def test_a_limit_that_cannot_be_measured_is_not_met():
-    found = tally([LOGITS[:, :1]], [NOISY[:, :1]])
-    budget = Budget(min_agreement=90, metric=print, min_metric=0)
-    assert missed(found, budget, metric=float("nan")) == ["min_agreement", "min_metric"]
+    budget = Budget(max_drop=1, metric=print, min_metric=0)
+    found = replace(tally([LOGITS], [NOISY]), drop=None)
+    assert missed(found, budget, metric=float("nan")) == ["max_drop", "min_metric"]
 
 
 @pytest.mark.parametrize(
@@ -175,3 +179,55 @@ def test_a_limit_that_cannot_be_measured_is_not_met():
 def test_senseless_budgets_are_refused(limits):
     with pytest.raises(Edge8Error):
         Budget(**limits)
+
+
+def test_an_offset_is_no_signal_and_each_column_has_its_own_spread():
+    weather = np.float32([101325, 290]) + np.float32([300, 5]) * rows(200)[:, :2]
+    stuck = weather * [1, 0] + [0, 290]
+    found = tally([weather], [stuck.astype("f4")])
+    assert found.sqnr.value > 80 and found.varying_sqnr == pytest.approx(0, abs=0.1)
+    assert missed(found) == missed(found, Budget(min_sqnr=30)) == ["poor"]
+
+
+def test_a_budget_that_holds_on_what_varies_overrides_poor():
+    flat = 0.1 * rows(200)
+    found = tally([flat], [flat + 0.03 * rows(200, seed=1)])
+    assert (missed(found), missed(found, Budget(min_sqnr=8))) == (["poor"], [])
+
+
+def test_rare_probabilities_are_not_judged_at_their_own_spread():
+    scores = 1 / (1 + np.exp(-LOGITS - np.where(np.arange(LOGITS.shape[1]), 0, -20)))
+    assert missed(tally([scores], [np.round(scores * 256) / 256])) == []
+
+
+def test_a_few_ruined_samples_make_a_file_poor_whatever_the_mean():
+    wide = np.tile(LOGITS, 8)
+    result = np.where(np.arange(200)[:, None] < 6, 0.4 * wide, wide)
+    found = tally([wide], [result])
+    assert found.sqnr.value > 18 and found.ruined == pytest.approx(3)
+    assert missed(found) == ["poor"]
+
+
+def test_near_ties_do_not_count_against_a_file():
+    tied = np.float32(np.eye(8)[0] * 9 + np.eye(8)[1] * 9) + 0.05 * rows(200)[:, :8]
+    found = tally([tied], [tied + np.where(np.arange(8) < 2, 0.1 * rows(200, seed=1)[:, :8], 0)])
+    assert found.agreement.value < 80 and found.clear_agreement.value == 100
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("probability", [False, True])
+def test_agreement_comes_from_a_lone_score_and_never_from_a_state(order, probability):
+    def score(z):
+        return 1 / (1 + np.exp(-z)) if probability else z
+
+    state, z = np.tile(LOGITS, 2), LOGITS[:, :1]
+    outputs, flipped = [score(z), state][::order], [score(-z), state][::order]
+    found = tally(outputs, flipped, feed={"before": state})
+    assert found.agreement.value == 0 and found.outputs[0 if order == 1 else 1].cosine is None
+
+
+def test_padded_positions_are_left_out():
+    tokens, mask = LOGITS.reshape(40, 5, -1), np.tile([1, 1, 1, 0, 0], (40, 1))
+    garbled = np.where(mask[..., None], tokens, -tokens)
+    assert tally([tokens], [garbled], feed={"attention_mask": mask}).sqnr.value == 200
+    assert tally([tokens], [garbled]).sqnr.value < 0

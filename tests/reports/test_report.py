@@ -119,7 +119,7 @@ def test_without_a_device_target_flash_is_the_size_and_ram_cannot_be_met(report,
     entries, budget = [Written(folder / "=1+1.onnx")], Budget(max_ram=1000, max_flash=1000)
     [file] = build_report(folder / "float.onnx", entries, samples_of(rows(4)), budget).files
     gaps = {shortfall.limit: shortfall.gap for shortfall in file.shortfalls}
-    assert gaps == {"max_flash": file.size - 1000, "max_ram": None}
+    assert gaps == {"max_flash": file.size - 1000, "max_ram": None, "unproven": None}
 
 
 def test_a_slow_file_is_explained_but_chance_is_not():

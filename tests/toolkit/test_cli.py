@@ -1,5 +1,6 @@
 import json
 import sys
+from importlib.metadata import version
 
 import numpy as np
 import onnx
@@ -44,6 +45,16 @@ def test_a_missed_budget_still_writes_the_best_file(edge8_command, model, tmp_pa
     assert (status, "short of --min-sqnr 400" in out) == (3, True)
     assert (tmp_path / "out/net.litert.tflite").exists()
     assert not json.loads((tmp_path / "out/report.json").read_text())["ok"]
+
+
+def test_the_version(edge8_command):
+    assert edge8_command("--version")[:2] == (0, f"edge8 {version('edge8')}\n")
+
+
+def test_a_lack_of_memory_is_named(edge8_command, model, monkeypatch):
+    monkeypatch.setattr("edge8.quantization.pipelines_for", lambda *_: np.ones(2**50))
+    status, _, err = edge8_command("quantize", model, "--data", "x.npy")
+    assert (status, "error: there is not enough memory" in err) == (1, True)
 
 
 def unsupported(path):

@@ -26,7 +26,7 @@ from edge8.reports.metrics.budget import Budget
 from edge8.reports.profiling.device import ThisMachine
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (24, 3, 16, 16), np.uint8)
-IMAGES = normal(24, 3, 16, 16)
+IMAGES = normal(32, 3, 16, 16)
 
 
 def cnn(activation=nn.ReLU):

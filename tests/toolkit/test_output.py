@@ -44,7 +44,7 @@ def test_a_full_disk_leaves_earlier_results(out, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(Edge8Error, match="No space left"), staged(out) as stage:
+    with pytest.raises(Edge8Error, match="the disk is full"), staged(out) as stage:
         (stage / "a").write_text("new")
     assert contents(out) == {"a": "old", "b": "old"}
 

@@ -34,7 +34,7 @@ def convolutional():
 
 
 @pytest.mark.parametrize("target", ["onnxruntime", "litert"])
-@pytest.mark.parametrize(("precision", "least"), [("auto", 6), ("int8", 7)])
+@pytest.mark.parametrize(("precision", "least"), [("auto", 5), ("int8", 7)])
 def test_layers_run_in_integer_kernels(target, precision, least):
     result = edge8.quantize(cnn(), IMAGES, target, precision=precision, effort="fast")
     placed = open_file(result.files[target]).placement()

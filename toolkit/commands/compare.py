@@ -32,7 +32,7 @@ def compare(
 ) -> None:
     """Measure files against their float model, and show where they go wrong.
 
-    Exits with status 3 if a file has collapsed or misses the budget.
+    Exits with status 3 if a file is poor, unproven or collapsed, or misses the budget.
     """
     budget = read_budget(min_sqnr, min_agreement, max_drop, max_ram, max_flash)
     from edge8 import comparison

@@ -72,6 +72,10 @@ def _data_options(
     decimal: Annotated[
         Literal["point", "comma"] | None, typer.Option(help="A table's decimal mark.")
     ] = None,
+    header: Annotated[
+        bool | None,
+        typer.Option(help="Whether a table's first row of numbers heads it.", show_default=False),
+    ] = None,
 ) -> DataOptions:
     named = [text.rpartition("=") for text in shape or ()]
     shapes = {name: _numbers("--shape", axes, int) for name, _, axes in named}
@@ -93,6 +97,7 @@ def _data_options(
             label_column=label_column,
             skip_columns=tuple(skip_column or ()),
             decimal=decimal,
+            header=header,
         )
     except Edge8Error as fault:
         raise typer.BadParameter(str(fault)) from fault

@@ -89,7 +89,7 @@ def quantize(
 ) -> None:
     """Write int8 files, and a report on their accuracy and speed.
 
-    Exits with status 3 if a file has collapsed or misses the budget.
+    Exits with status 3 if a file is poor, unproven or collapsed, or misses the budget.
     """
     budget = read_budget(min_sqnr, min_agreement, max_drop, max_ram, max_flash)
     from edge8 import quantization

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from edge8.exporters.boundary import Feed, Pixels
+from edge8.exporters.graph.checking import Check, float_run, rewrite_checked
 from edge8.exporters.graph.nodes import name_of, op_of, parameter, set_constant
 from edge8.exporters.graph.shapes import fix_shapes
 from edge8.exporters.ops.layers import is_layer, is_tied
@@ -66,24 +67,36 @@ def choose_spellings(plan: Plan) -> Plan:
     return replace(plan, choices=choices)
 
 
+FOR_SPEED = {
+    "keep norms apart": keep_norms_apart,
+    "pad depthwise channels": pad_depthwise_channels,
+    "split large depthwise": split_large_depthwise,
+}
+
+
 def finish(plan: Plan, example: Feed) -> Plan:
-    """`example` gives the shapes, where the target fixes them."""
+    """`example` gives the shapes, where the target fixes them, and checks the changed graph."""
     target = plan.target
     assert target
 
     def fix_sizes(plan: Plan) -> Plan:
         return replace(plan, program=plan.program.map(lambda model: fix_shapes(model, example)))
 
-    rewrites: dict[Callable[[Plan], Plan], object] = {
-        keep_norms_apart: "keep norms apart" in target.rewrites,
-        pad_depthwise_channels: "pad depthwise channels" in target.rewrites,
-        split_large_depthwise: "split large depthwise" in target.rewrites,
+    for_speed = [rewrite for name, rewrite in FOR_SPEED.items() if name in target.rewrites]
+    needed: dict[Callable[[Plan], Plan], object] = {
         take_pixels: Pixels.taken(plan.preprocessing),
         fix_sizes: target.fixed_shapes,
         choose_spellings: target.spellings,
         make_multipliers_exact: target.multiplier_bits,
     }
-    plan = replace(plan, program=plan.program.map(ir.Model.clone))  # which they may edit
-    for rewrite in compress(rewrites, rewrites.values()):
+    if for_speed:
+        check = Check(float_run(plan.model), [example])
+        plan = rewrite_checked(plan, for_speed, _copy, lambda plan: float_run(plan.model), check)
+    plan = _copy(plan)
+    for rewrite in compress(needed, needed.values()):
         plan = rewrite(plan)
     return plan
+
+
+def _copy(plan: Plan) -> Plan:
+    return replace(plan, program=plan.program.map(ir.Model.clone))

@@ -66,7 +66,8 @@ def take_pixels(plan: Plan) -> Plan:
 
 
 def as_taken(plan: Plan, feed: Mapping[str, Array]) -> Feed:
-    """The source's feed, with raw pixels where the plan's graph takes those."""
+    """The source's feed as the plan's graph takes it: less its offsets, or as raw pixels."""
+    feed = {k: x - np.float32(plan.offsets[k]) if k in plan.offsets else x for k, x in feed.items()}
     pixels = Pixels.taken(plan.preprocessing)
     if pixels is None or plan.boundary[pixels.input] != RAW:
         return dict(feed)

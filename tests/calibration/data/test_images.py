@@ -80,6 +80,7 @@ ORANGE = Image.new("RGB", (8, 8), (200, 100, 50))
     [
         ("grey.png", Image.new("L", (8, 8), 77), [77] * 3),
         ("deep.png", Image.fromarray(np.full((8, 8), 77 * 257, np.uint16)), [77] * 3),
+        ("12 bits.png", Image.fromarray(np.full((8, 8), 3083, np.uint16)), [192] * 3),
         ("bit.png", Image.new("1", (8, 8), 1), [255] * 3),
         ("palette.png", ORANGE.quantize(), [200, 100, 50]),
         ("alpha.png", Image.new("RGBA", (16, 16), (200, 100, 50, 9)), [200, 100, 50]),
@@ -91,6 +92,16 @@ def test_modes(tmp_path, name, image, colour):
     image.save(tmp_path / name)
     [sample] = stacked(read_samples(tmp_path, MODEL, RAW))
     np.testing.assert_allclose(sample.reshape(3, -1).T, [colour] * 64, atol=2)
+
+
+@pytest.mark.parametrize("ink", [0, 255])
+def test_a_drawing_on_a_transparent_ground_is_kept(tmp_path, ink):
+    drawn = np.eye(8, dtype=bool)
+    Image.fromarray(np.dstack([np.full((8, 8, 3), ink), 255 * drawn]).astype("u1")).save(
+        tmp_path / "drawing.png"
+    )
+    [sample] = stacked(read_samples(tmp_path, MODEL, RAW))
+    np.testing.assert_array_equal(sample[0], np.where(drawn, ink, 255 - ink))
 
 
 def test_exif_rotation(tmp_path):

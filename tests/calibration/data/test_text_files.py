@@ -50,6 +50,10 @@ def test_tables_as_people_save_them(tmp_path, text):
         ("0,1\n1.5,2\n3,4\n", {}),
         ("x,y\n1.5,2\n3,4\n", {}),
         ("a;b\n1,500;2\n3;4\n", {"decimal": "comma"}),
+        ("# a b c\n1.5 2 9\n3 4 9\n", {"columns": ("a", "b")}),
+        ('"a" "b"\n"1" 1.5 2\n"2" 3 4\n', {"columns": ("a", "b")}),
+        ("a,id,b\n1.5,101,2\n3,102,4\n", {}),
+        ("400,410\n1.5,2\n3,4\n", {"header": True}),
         ("who,a,b,kind\nann,1.5,2,p\nbo,3,4,q\n", {"skip_columns": ["Who"], "label_column": "4"}),
     ],
 )
@@ -71,6 +75,7 @@ def test_tables_without_labels(tmp_path, text, flags):
         ("id,a,b\n1,1,2\nTotal,1,2\n", r"line 3 \(Total\)"),
         ("a,b\nNaN,n/a\n1,2\n", "line 2, a: 'NaN'"),
         ("a,b,label\nm,kg,-\n1,2,0\n", "line 2, a: 'm'"),
+        ("id,a\n101,0.5\n102,0.25\n", r"1 columns? of features \(a\), and the model takes 2"),
         ("a,b\n", "no rows"),
         ("\n", "it is empty"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
@@ -79,6 +84,14 @@ def test_tables_without_labels(tmp_path, text, flags):
 def test_faulty_tables(tmp_path, text, message):
     with pytest.raises(Edge8Error, match=rf"table\.csv: .*{message}"):
         read_samples(write(tmp_path, text), takes(1, 2))
+
+
+def test_headings_that_are_numbers_are_asked_about(tmp_path):
+    path = write(tmp_path, "400,410,420\n" + "0.5,0.25,0.75\n0.25,0.5,0.5\n" * 3)
+    with pytest.raises(Edge8Error, match="--header or --no-header"):
+        read_samples(path, takes(1, 3))
+    counts = [len(read_samples(path, takes(1, 3), DataOptions(header=h))) for h in (True, False)]
+    assert counts == [6, 7]
 
 
 def test_one_column_with_decimal_commas(tmp_path):

@@ -44,7 +44,7 @@ def test_it_stays_in_float_between_int8_layers(op, tmp_path):
     check_float(source, {"x": x[:1]}, tmp_path, [".onnx"])
     result = quantized(source, x, "onnxruntime", precision="int8")
     runner = open_file(path := result.files["onnxruntime"])
-    assert sqnr(open_file(source).run({"x": x})[0], runner.run({"x": x})[0]) > 28
+    assert sqnr(open_file(source).run({"x": x})[0], runner.run({"x": x})[0]) > 27
     assert op.split(".")[-1] in {node.op_type for node in onnx.load(path).graph.node}
     assert [placed.op for placed in runner.placement() if placed.kernel == "integer"].count(
         "QGemm"

@@ -25,20 +25,21 @@ from edge8.exporters.runtimes.open import open_file
 from edge8.exporters.targets.catalogue import TARGETS
 from edge8.exporters.write import write_file
 
-SAMPLES = 16
+SAMPLES = 48
 # Above this, the order of float additions is the only noise.
 FLOAT_DB = 70
 # The kernels of 16 bits interpolate in tables, so they are held to half a code of 8 bits.
 WIDE_CODES = 128
 
 
-# What a runtime refuses to load, and where QNN's emulator strays further than the bounds.
+# QNN's emulator rounds in ways of its own, which the simulator does not follow.
+MOST_GAP = {"qnn": 3.5}
+# What QNN refuses to load; two 16-bit ConvTransposes that it gets wrong; a tie that it breaks.
 LEFT_OUT = {
     "qnn": {
         *("adaptive average", "dilated max pool", "circular", "unit length", "unfold", "windows"),
         *(f"seed {seed}" for seed in (3, 13, 25, 37)),
-        *("power pool", "einsum of three", "row of a maximum"),
-        *(f"seed {seed}" for seed in (4, 10, 21, 24, 26, 27, 28, 29, 38)),
+        *("seed 4", "seed 27", "row of a maximum"),
     },
 }
 # QNN compiles these as networks, but not with every tensor at the boundary.
@@ -180,7 +181,7 @@ def test_the_simulator_gives_what_the_runtime_gives(name, target, position, tmp_
         plan = plan_at(pipeline := calibrated(name, outputs), target, position)
         for output, *levels in network_gaps(plan, pipeline, tmp_path):
             simulated, measured = np.minimum(levels, FLOAT_DB)
-            assert simulated == pytest.approx(measured, abs=1), output
+            assert simulated == pytest.approx(measured, abs=MOST_GAP.get(target.name, 1)), output
         if ONLY_WHOLE.get(target.name, set()).isdisjoint(outputs):
             for node, choice, codes in op_errors(plan, pipeline.example, tmp_path):
                 most = WIDE_CODES if choice.kernel.bits == 16 else 1

@@ -152,3 +152,12 @@ def test_a_crash_of_qnns_compiler_is_an_error(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     with pytest.raises(Edge8Error, match="compiler crashed"):
         open_file(qdq_onnx(tmp_path / "a.onnx"), target="qnn")
+
+
+@vela
+def test_vela_has_a_time_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr("edge8.exporters.runtimes.vela.MOST_SECONDS", 0.001)
+    with pytest.raises(Edge8Error, match="Vela did not finish"):
+        compile_for_ethos(
+            int8_tflite(tmp_path / "a.tflite"), TARGETS["ethos-u55"], Board(), tmp_path
+        )

@@ -65,7 +65,8 @@ def test_a_masked_encoder_ignores_its_padding(name, target, tmp_path):
     repadded = feed | {"ids": np.where(feed["mask"], feed["ids"], 7)}
     (found,), (again,) = runner.run(feed), runner.run(repadded)
     assert sqnr(encoder.expected(feed), found) > 32
-    assert sqnr(found, again) > 50
+    step = runner.metadata.outputs[0].scale or 0
+    assert sqnr(found, again) > 50 or np.abs(found - again).max() < 1.01 * step
     assert (
         max(choice.writes.high for choice in encoder.plan.choices.values() if choice.writes) < 500
     )

@@ -1,0 +1,46 @@
+"""Checks that labels suit the model, for a top-1 from other labels would mean nothing."""
+
+import logging
+from dataclasses import replace
+
+from edge8.calibration.data.samples import Samples
+from edge8.exporters.errors import Edge8Error
+from edge8.exporters.runtimes.runner import Runner
+from edge8.reports.metrics.budget import Budget
+from edge8.reports.metrics.tally import Tally, side_by_side
+
+log = logging.getLogger(__name__)
+
+# So many samples show whether the float model does better than chance.
+CHECKED = 64
+
+
+def with_true_labels(samples: Samples, reference: Runner, budget: Budget, option: str) -> Samples:
+    """Labels that do not suit are an error if the user named them or set a limit on them."""
+    if samples.labels is not None and (fault := _fault(samples, reference)):
+        if samples.labels_named or budget.max_drop is not None:
+            raise Edge8Error(
+                f"the labels do not suit the model: {fault}. Give each sample's class, counted "
+                "from 0 as the model's outputs are, and check the preprocessing."
+            )
+        log.warning("The labels in the data are not used: %s.", fault)
+        samples = replace(samples, labels=None, classes=(), dropped_labels=fault)
+    budget.check_labels(samples, option)
+    return samples
+
+
+def _fault(samples: Samples, reference: Runner) -> str | None:
+    assert samples.labels is not None
+    tally = Tally(reference.outputs, chosen := samples.spread(CHECKED))
+    for feed, expected, _ in side_by_side(reference, [], chosen, "Checking labels"):
+        tally.add(feed, expected, expected)
+    decisions = tally.decisions
+    if not decisions.is_labelled:
+        return "no output gives one class for each sample"
+    if (count := decisions.classes) and samples.classes and len(samples.classes) != count:
+        return f"there are {len(samples.classes)} sub-folders, and the model has {count} classes"
+    if count and (top := int(samples.labels.max())) >= count:
+        return f"they go up to {top}, and the model's classes up to {count - 1}"
+    if level := decisions.at_chance():
+        return f"the float model gives only {level.value:.0f}% of them, as by chance"
+    return None

@@ -1,0 +1,35 @@
+"""From the user's model to a canonical graph that is proved to be the same model."""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from edge8.exporters.boundary import Feed
+from edge8.exporters.errors import Edge8Error
+from edge8.exporters.graph.canonical import canonicalize
+from edge8.exporters.graph.checking import Check, Run
+from edge8.exporters.ops.entry import Trait
+from edge8.exporters.ops.table import has
+from edge8.exporters.sources.source import Captured
+
+
+def proved_graph(captured: Captured, feeds: Sequence[Feed], run_captured: Run) -> ir.Model:
+    """`run_captured` runs the captured graph. The report measures against that."""
+    if any(has(node, Trait.RANDOM) for node in captured.model.graph.all_nodes()):
+        return canonicalize(captured.model, Check(run_captured, feeds))  # torch draws otherwise
+    check = Check(captured.run, feeds)
+    require_match(check, run_captured, captured)
+    return canonicalize(captured.model, check)
+
+
+def require_match(check: Check, run: Run, captured: Captured) -> float:
+    """Gives the worst output's SQNR."""
+    levels = check.levels(run)
+    if (wrong := check.fault(levels)) is not None:
+        raise Edge8Error(
+            f"the exported {captured.outputs[wrong].name!r} differs from the source's "
+            f"({levels[wrong]:.1f} dB), so nothing was written. An op or a setting did not survive "
+            "the export, or the model is not deterministic. Export parts of it to find the step, "
+            "and rewrite that with other ops."
+        )
+    return float(levels.min())

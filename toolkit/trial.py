@@ -1,0 +1,105 @@
+"""Measures a plan's file on calibration samples, and says how far it is from what is asked."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from edge8.calibration.data.samples import Samples
+from edge8.calibration.pipeline import Effort
+from edge8.exporters.boundary import Array
+from edge8.exporters.runtimes.open import open_file
+from edge8.exporters.runtimes.runner import FEWEST_SAMPLES, Runner
+from edge8.exporters.targets.target import Target
+from edge8.reports.candidate import fitting_rows
+from edge8.reports.metrics.budget import Budget, score, shortfalls
+from edge8.reports.metrics.fidelity import Fidelity
+from edge8.reports.metrics.parts import Part
+from edge8.reports.metrics.tally import Tally, side_by_side
+from edge8.reports.metrics.verdict import UNPROVEN, collapses, flaws, judged
+
+# Roughly what a file and the float model get through together, as `Probe.work` counts.
+WORK_A_SECOND, MOST_TRIED = 1.5e9, 1000
+# What is asked of the default plan's decisions, near-ties apart, in percent.
+NEEDED_AGREEMENT = 97.0
+# The default keeps at most this many dB in hand for chance.
+MOST_MARGIN = 0.6
+# Calibration has seen these samples, so others may do this many dB worse.
+OPTIMISM = 0.5
+# Decisions are too few to show a margin, so a limit on them must hold at this many times the error.
+STRESS = 2.0
+
+
+def trial_size(work: int, budget: Budget, effort: Effort) -> int:
+    """How many samples to try each plan on. A budget is worth more time than the default."""
+    seconds = 8 if budget.accuracy_limits else 0.25 if effort.quick else 1
+    return min(
+        max(int(seconds * WORK_A_SECOND / work), int(FEWEST_SAMPLES * max(seconds, 0.5))),
+        MOST_TRIED,
+    )
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`gap` is in dB, and negative if there is room to spare; infinite if only its sign is known.
+
+    `margin` is what a limit on the SQNR would keep in hand.
+    """
+
+    fidelity: Fidelity
+    gap: float
+    margin: float
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`reported` is the number of samples that the report will have, as far as that is known."""
+
+    reference: Runner
+    parts: Sequence[Part]
+    samples: Samples
+    budget: Budget
+    reported: int
+
+    def __call__(self, path: Path, target: Target) -> Outcome:
+        runner, budget = open_file(path, like=self.reference), self.budget
+        samples = self.samples.select(fitting_rows(self.reference, runner, self.samples))
+        if runner.sample_limit:  # several files may be tried
+            samples = samples.spread(max(runner.sample_limit // 4, FEWEST_SAMPLES))
+        limits = budget.accuracy_limits
+        plain, stressed = (Tally(self.reference.outputs, samples, self.parts) for _ in range(2))
+        on_decisions = bool(limits.keys() & {"min_agreement", "max_drop"})
+        step = f"Trying a plan for {target.name}"
+        for feed, expected, (results,) in side_by_side(self.reference, [runner], samples, step):
+            plain.add(feed, expected, results)
+            if on_decisions:
+                stressed.add(feed, expected, [*map(_stressed, expected, results)])
+        found = plain.result()
+        chance = found.worst_sqnr - (found.worst.low or found.worst_sqnr)
+        margin = OPTIMISM + chance * math.sqrt(1 + len(samples) / self.reported)
+        if not limits:
+            return Outcome(found, _gap_to_aim(found, target.aim + min(chance, MOST_MARGIN)), margin)
+        missed = shortfalls(budget, found, metric=score(budget, runner, samples))
+        if on_decisions:
+            missed += shortfalls(
+                Budget(None, budget.min_agreement, budget.max_drop), stressed.result()
+            )
+        faults = {fault.limit for fault in judged(budget, found, missed)} - {UNPROVEN}
+        gap = -math.inf if budget.min_sqnr is None else budget.min_sqnr + margin - found.worst_sqnr
+        return Outcome(found, math.inf if faults and gap <= 0 else gap, margin)
+
+
+def _gap_to_aim(found: Fidelity, aim: float) -> float:
+    gap = -math.inf if found.aimed_sqnr is None else aim - found.aimed_sqnr
+    decisions = found.clear_agreement
+    short = decisions and (decisions.high or 0) < NEEDED_AGREEMENT
+    return math.inf if gap <= 0 and (short or any(flaws(found)) or any(collapses(found))) else gap
+
+
+def _stressed(expected: Array, result: Array) -> Array:
+    if expected.dtype.kind != "f" or expected.shape != result.shape:
+        return result
+    with np.errstate(invalid="ignore"):
+        return np.where(np.isfinite(expected), expected + STRESS * (result - expected), result)
