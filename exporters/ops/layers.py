@@ -17,7 +17,15 @@ from edge8.exporters.onnx.builder import OnnxTensor
 from edge8.exporters.onnx.site import OnnxSite
 from edge8.exporters.ops.entry import Op, Scale, Trait
 from edge8.exporters.plan.choice import Choice, Steps, Weights, integer_bias
-from edge8.exporters.tflite.builder import FLOAT32, Stored, integers, literal, plain
+from edge8.exporters.tflite.builder import (
+    FLOAT32,
+    Stored,
+    integers,
+    layer_operands,
+    literal,
+    plain,
+    scaled,
+)
 from edge8.exporters.tflite.pieces import crop
 from edge8.exporters.tflite.site import Lowering, Site, fixed
 from edge8.exporters.tflite.windows import (
@@ -134,14 +142,14 @@ def _weights(at: Site, w: Stored) -> Array:
     return at.weights[1].codes if at.weights else fixed(w, "weight")
 
 
-def _operands(at: Site, x: Stored, weight: Array, axis: int, b: Stored) -> list[Stored | int]:
+def _operands(at: Site, x: Stored, weight: Array, axis: int, b: Stored) -> list[Stored]:
     """The weight, which is laid out as TFLite wants with its channels on `axis`, and the bias."""
     out, planned, bias = at.out, at.weights.get(1), at.choice.bias
     if planned is None or bias is None:
         return [literal(weight), b]
     if at.choice.kernel.inputs:
-        return out.layer_operands(x, weight, planned.scales, axis, bias)
-    stored = out.weights(weight, planned.scales, axis)
+        return layer_operands(x, weight, planned.scales, axis, bias)
+    stored = scaled(weight, planned.scales, axis)
     return [
         out.emit("DEQUANTIZE", [stored], literal(weight), version=5, dtype=FLOAT32),
         literal(bias),

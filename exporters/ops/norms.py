@@ -153,8 +153,9 @@ def norm_by_rows(node: ir.Node, choice: Choice, depthwise: bool = False) -> Step
         return None
     add, x = RowSteps(reads), "x"
     if op_of(node) != "RMSNorm":
-        mean = add("RowSum", x, factor=1 / width, into=reads)
-        x = add("Sub", x, mean, into=reads.times(4 / 3))
+        # Releases of TFLite Micro round a SUB in different ways, and an ADD alike.
+        less_mean = add("RowSum", x, factor=-1 / width, into=reads)
+        x = add("Add", x, less_mean, into=reads.times(4 / 3))
     unit = add.over_rms(x, width, attributes(node).get("epsilon", 1e-5))
     return _with_gain(add, unit, node, choice.writes, depthwise)
 

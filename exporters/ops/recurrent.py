@@ -14,7 +14,7 @@ from torch import Tensor
 
 from edge8.exporters.boundary import Array
 from edge8.exporters.ops.entry import Op, Trait
-from edge8.exporters.tflite.builder import FLOAT32, Builder, Stored, literal, plain
+from edge8.exporters.tflite.builder import FLOAT32, Builder, Stored, literal, plain, scaled
 from edge8.exporters.tflite.elementwise import binary, clamp, unary
 from edge8.exporters.tflite.pieces import crop, join
 from edge8.exporters.tflite.site import Site, fixed
@@ -88,7 +88,7 @@ class Matrix:
         """With int8 weights, the runtime rounds each row of the input as it arrives."""
         values, dynamic = self.values[rows], self.scales is not None
         scales = None if self.scales is None else self.scales[rows]
-        weight = out.index(literal(values)) if scales is None else out.weights(values, scales, 0)
+        weight = out.index(literal(values) if scales is None else scaled(values, scales, 0))
         bias = out.index(literal(self.bias[rows], FLOAT32))
         options = schema.FullyConnectedOptionsT(asymmetricQuantizeInputs=dynamic)
 

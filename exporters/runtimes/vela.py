@@ -112,7 +112,7 @@ def _compile(
     reasons = {name: "; ".join(reason.splitlines()) for name, reason in WARNING.findall(log)}
     sram = round(1024 * float(summary["sram_memory_used"]))
     # The NPU op's inputs begin with its commands, the constants, the arena and the cache.
-    arena = max((op.input_sizes[2] for op in ops if op.op == NPU_OP), default=0)
+    arena = max((op.inputs[2].size for op in ops if op.op == NPU_OP), default=0)
     return VelaResult(
         compiled=compiled,
         compiler=f"Vela {version('ethos-u-vela')}",

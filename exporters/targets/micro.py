@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from edge8.exporters.plan.formats import INT8, INT16
+from edge8.exporters.targets.cmsis_limits import LIMITS
 from edge8.exporters.targets.tables import (
     COPIES,
     DENSE,
@@ -85,6 +86,7 @@ MICRO = Target(
     narrow_forms=FORMS,
     wide_forms=WIDE_FORMS,
     limits=dict.fromkeys(("Gather", "GatherND"), _gather_limit),
+    kernel_limits=LIMITS,
     conversion=20.0,
     wide_bits=16,
     integer_boundary=True,

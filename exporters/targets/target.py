@@ -16,6 +16,8 @@ from edge8.exporters.plan.formats import FLOAT, INT16, Kernel
 if TYPE_CHECKING:
     import onnx_ir as ir
 
+    from edge8.exporters.tflite.calls import FileOp
+
 
 class Runtime(Enum):
     """What runs a target's file on this machine."""
@@ -55,12 +57,30 @@ class Ethos:
 
 
 @dataclass(frozen=True)
+class Cortex:
+    """A Cortex-M's kernels: Helium's, or those for DSP instructions. Arm's compiler has its own."""
+
+    helium: bool
+    armclang: bool = False
+
+
+@dataclass(frozen=True)
 class Board:
     """What the user says of the device. None is the target's default, or no limit."""
 
     macs: int | None = None
     memory_mode: str | None = None
     max_ram: int | None = None
+    cpu: str | None = None
+
+
+@dataclass(frozen=True)
+class KernelLimit:
+    """A case that a TFLite kernel cannot run, and the name of a way around it."""
+
+    detour: str
+    reason: str
+    applies: Callable[["FileOp"], bool]
 
 
 @dataclass(frozen=True)
@@ -94,6 +114,8 @@ class Target:
     wide_forms: Mapping[str, float] = field(default_factory=dict)
     # By op, what its kernels of so many bits refuse or get wrong: the reason, or nothing.
     limits: Mapping[str, Callable[["ir.Node", int], str | None]] = field(default_factory=dict)
+    # By TFLite operator, the cases that the writer must spell otherwise.
+    kernel_limits: Mapping[str, tuple[KernelLimit, ...]] = field(default_factory=dict)
     conversion: float = 0.1
     call_time: float = 0.0  # what a run takes whatever the file
     wide_bits: int | None = None
@@ -130,6 +152,10 @@ class Target:
     def objection(self, node: "ir.Node", bits: int | None) -> str | None:
         check = self.limits.get(node.op_type)
         return check(node, bits) if check and bits else None
+
+    def broken_limit(self, call: "FileOp") -> KernelLimit | None:
+        limits = self.kernel_limits.get(call.op, ()) if call.outputs[0].scales else ()
+        return next((limit for limit in limits if limit.applies(call)), None)
 
     def require(self) -> None:
         if self.extra and not self.extra.installed:

@@ -3,7 +3,7 @@ transposed or converted only when an op asks for another.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -14,6 +14,7 @@ from ai_edge_litert import schema_py_generated as schema
 from edge8.exporters.boundary import Array
 from edge8.exporters.plan.choice import integer_bias
 from edge8.exporters.plan.encoding import Encoding
+from edge8.exporters.tflite.calls import FileOp, FileTensor
 from edge8.exporters.tflite.file import Subgraph
 from edge8.exporters.tflite.operators import working_type
 
@@ -27,7 +28,8 @@ MOST_TRANSPOSED_AXES = 5
 class Stored:
     """`shape` and `dtype` are the source's. The file holds `source.transpose(order)`.
 
-    A constant has `data`, and enters the file only when an operator reads it.
+    A constant has `data`, and enters the file only when an operator reads it. A layer's weights
+    and bias are codes already, with `scales` along `axis`.
     """
 
     shape: Shape
@@ -36,6 +38,8 @@ class Stored:
     encoding: Encoding | None = None
     index: int = -1
     data: Array | None = None
+    scales: Array | None = None
+    axis: int = 0
 
     @property
     def rank(self) -> int:
@@ -44,6 +48,20 @@ class Stored:
     @property
     def stored_shape(self) -> Shape:
         return tuple(self.shape[axis] for axis in self.order)
+
+    @property
+    def as_stored(self) -> "Stored":
+        return self.permuted(self.order)
+
+    @property
+    def in_file(self) -> FileTensor:
+        codes = None if self.encoding else self.as_stored.data
+        return FileTensor(
+            (self.encoding or self).dtype.name,
+            self.stored_shape,
+            bool(self.encoding) if self.scales is None else len(self.scales),
+            None if codes is None else np.ascontiguousarray(codes).reshape(-1).view(np.uint8),
+        )
 
     def position(self, axis: int) -> int:
         """Where the file keeps one of the source's axes."""
@@ -73,9 +91,27 @@ def integers(values: Any) -> Stored:
     return literal(values, np.int32)
 
 
+def scaled(codes: Array, scales: Array, axis: int) -> Stored:
+    return replace(literal(codes), scales=scales, axis=axis)
+
+
+def layer_operands(x: Stored, codes: Array, scales: Array, axis: int, bias: Array) -> list[Stored]:
+    """The weights and the bias of an integer kernel that reads `x`."""
+    offsets = scaled(*integer_bias(bias, x.encoding, scales), 0) if x.encoding else literal(bias)
+    return [scaled(codes, scales, axis), offsets]
+
+
+# Called as `detour(builder, op, result, options, *operands)`.
+Detour = Callable[..., Stored]
+
+
 class Builder:
-    def __init__(self, file: Subgraph) -> None:
-        self.file = file
+    """`detour` gives another way to write an operator, if the target needs one."""
+
+    def __init__(
+        self, file: Subgraph, detour: Callable[[FileOp], Detour | None] | None = None
+    ) -> None:
+        self.file, self._detour = file, detour
         self.scope = ""  # the value being written, after which its helper tensors are named
         self.narrowed = False  # whether whole numbers were cut from 64 bits to 32 for it
         self._made: dict[tuple[Any, ...], Stored] = {}
@@ -85,11 +121,12 @@ class Builder:
         name, encoding = f"{self.scope}#{len(self.file.tensors)}", like.encoding
         data = None if like.data is None else like.data.transpose(like.order)
         if encoding is None:
-            index = self.file.add_tensor(name, like.stored_shape, like.dtype, data=data)
+            stored = (like.stored_shape, like.dtype, like.scales, 0)
+            index = self.file.add_tensor(name, *stored, like.axis, data)
         else:
             data = None if data is None else encoding.encode(data)
-            stored = (like.stored_shape, encoding.dtype, encoding.scale, encoding.zero_point)
-            index = self.file.add_tensor(name, *stored, data=data)
+            rounding = encoding.dtype, encoding.scale, encoding.zero_point
+            index = self.file.add_tensor(name, like.stored_shape, *rounding, data=data)
         return replace(like, index=index)
 
     def emit(
@@ -110,25 +147,17 @@ class Builder:
             ]
             y = self.emit(op, inputs, replace(like, dtype=wide), options, version, **changes)
             return self.cast(y, changes.get("dtype", like.dtype))
+        result = replace(like, data=None, **changes)
+        if self._detour:
+            operands = [x.as_stored for x in inputs if isinstance(x, Stored)]
+            tensors = tuple(x.in_file for x in operands), (result.in_file,)
+            if detour := self._detour(FileOp(self.scope, op, *tensors, options)):
+                y = detour(self, op, result.as_stored, options, *operands)
+                return self.restate(y, result.shape, result.order)
         indices = [x if isinstance(x, int) else self.index(x) for x in inputs]
-        result = self.declare(replace(like, data=None, **changes))
+        result = self.declare(result)
         self.file.add_operator(op, indices, result.index, options, version)
         return result
-
-    def weights(self, codes: Array, scales: Array, axis: int) -> int:
-        name = f"{self.scope}#weight"
-        return self.file.add_tensor(name, codes.shape, codes.dtype, scales, 0, axis, codes)
-
-    def layer_operands(
-        self, x: Stored, codes: Array, scales: Array, axis: int, bias: Array
-    ) -> list[Stored | int]:
-        """The weights and the bias of an integer kernel that reads `x`."""
-        weights = self.weights(codes, scales, axis)
-        if x.encoding is None:
-            return [weights, literal(bias)]
-        bias, steps = integer_bias(bias, x.encoding, scales)
-        name = f"{self.scope}#bias"
-        return [weights, self.file.add_tensor(name, bias.shape, bias.dtype, steps, data=bias)]
 
     def index(self, x: Stored) -> int:
         return x.index if x.data is None else self.declare(x).index
@@ -170,6 +199,13 @@ class Builder:
             self._made[key] = self._transpose(x, perm, order)
         return replace(x, index=self._made[key].index, order=order)
 
+    def arrange_stepwise(self, x: Stored, order: Shape) -> Stored:
+        """Put one axis in its place first, which takes a transpose of at most four."""
+        first = next(a for a, b in zip(order, x.order, strict=True) if a != b)
+        rest = [axis for axis in x.order if axis != first]
+        rest.insert(order.index(first), first)
+        return self.arrange(self.arrange(x, rest), order)
+
     def _transpose(self, x: Stored, perm: Shape, order: Shape) -> Stored:
         """Past four axes, those that move together are merged: kernels for more are slow."""
         moved = [position for position in perm if x.stored_shape[position] > 1]
@@ -178,10 +214,7 @@ class Builder:
             p for i, p in enumerate(moved) if not i or long.index(p) != long.index(moved[i - 1]) + 1
         ]
         if len(starts) > MOST_TRANSPOSED_AXES and x.encoding:
-            first = next(a for a, b in zip(order, x.order, strict=True) if a != b)
-            rest = [axis for axis in x.order if axis != first]
-            rest.insert(order.index(first), first)
-            return self.arrange(self.arrange(x, rest), order)
+            return self.arrange_stepwise(x, order)
         if x.rank <= 4 or len(starts) == x.rank:
             options = schema.TransposeOptionsT()
             return self.emit("TRANSPOSE", [x, integers(perm)], x, options, order=order)

@@ -5,7 +5,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from edge8.exporters.boundary import Array
 from edge8.exporters.ops.taps import Taps
-from edge8.exporters.tflite.builder import FLOAT32, Builder, Stored, literal
+from edge8.exporters.tflite.builder import FLOAT32, Builder, Stored, layer_operands, literal
 
 LARGEST_MATRIX = 1 << 24
 
@@ -19,7 +19,7 @@ def mix(out: Builder, x: Stored, matrix: Array, axis: int) -> Stored:
     """`matrix @ x` along an axis. Codes keep their encoding, so rows should sum to about 1."""
     if x.dtype != FLOAT32:
         raise NotImplementedError("it averages integers")
-    operands: list[Stored | int] = [
+    operands = [
         literal(matrix, FLOAT32),
         literal(np.zeros(len(matrix), FLOAT32)),
     ]
@@ -28,7 +28,7 @@ def mix(out: Builder, x: Stored, matrix: Array, axis: int) -> Stored:
         codes = np.rint(127 * matrix / np.where(peaks, peaks, 1)).astype(np.int8)
         totals = codes.sum(1)  # scaled to keep each row's sum, so that a flat input stays flat
         scales = np.divide(matrix.sum(1), totals, out=np.ones(len(totals)), where=totals != 0)
-        operands = out.layer_operands(x, codes, scales, 0, np.zeros(len(matrix)))
+        operands = layer_operands(x, codes, scales, 0, np.zeros(len(matrix)))
     x, shape = out.last(x, axis), list(x.shape)
     shape[axis] = len(matrix)
     options = schema.FullyConnectedOptionsT(keepNumDims=True)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
@@ -41,7 +40,7 @@ def stride(out: Builder, x: Stored, kept: Sequence[range]) -> Stored:
     if x.rank > MOST_STRIDED_AXES:
         for axis, run in enumerate(kept):
             if run != range(x.shape[axis]):
-                x = _along(out, x, axis, partial(_stride_middle, out, run=run))
+                x = along(out, x, axis, _stride_middle, run)
         return x
     # A stop of -1 means before the first element here, but the last element to TFLite.
     stops = [run.stop if run.stop >= 0 else -n - 1 for run, n in zip(kept, x.shape, strict=True)]
@@ -55,11 +54,11 @@ def _stride_middle(out: Builder, x: Stored, run: range) -> Stored:
     return stride(out, x, [range(x.shape[0]), run, range(x.shape[2])])
 
 
-def _along(out: Builder, x: Stored, axis: int, work: Callable[[Stored], Stored]) -> Stored:
+def along(out: Builder, x: Stored, axis: int, work: Callable[..., Stored], *rest: object) -> Stored:
     """Work on the middle of three axes, between all that is stored before it and after it."""
     sizes, place = x.stored_shape, x.position(axis)
     three = (math.prod(sizes[:place]), sizes[place], math.prod(sizes[place + 1 :]))
-    y = work(out.restate(x, three, plain(3)))
+    y = work(out, out.restate(x, three, plain(3)), *rest)
     return out.restate(y, (*x.shape[:axis], y.shape[1], *x.shape[axis + 1 :]), x.order)
 
 

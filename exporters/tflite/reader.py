@@ -1,10 +1,8 @@
 """Read a .tflite file's boundary, metadata and ops without running it."""
 
-import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
@@ -13,20 +11,10 @@ from edge8.exporters.boundary import METADATA_KEY, Metadata, Range, TensorSpec, 
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.runtimes.placement import PlacedOp, kernel_of
 from edge8.exporters.runtimes.slots import Slot
+from edge8.exporters.tflite.calls import FileOp, FileTensor
 from edge8.exporters.tflite.file import TYPE_NAMES
 
 OP_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
-
-
-@dataclass(frozen=True)
-class FileOp:
-    """`op` is a builtin's name or a custom op's code; `name` is that of its first output."""
-
-    name: str
-    op: str
-    input_types: tuple[str, ...]
-    output_types: tuple[str, ...]
-    input_sizes: tuple[int, ...]
 
 
 class TfliteFile:
@@ -80,32 +68,55 @@ class TfliteFile:
             if (rounding := _rounding(tensor))
         }
         for operator in _vector(self._graph, "Operators"):
-            if self._op(self._graph, operator).op == "QUANTIZE" and operator.Outputs(0) in found:
+            if self._op_name(operator) == "QUANTIZE" and operator.Outputs(0) in found:
                 found.setdefault(operator.Inputs(0), found[operator.Outputs(0)])
         names = (name_in_source(_text(tensors[i].Name()), tensors[i].ShapeLength()) for i in found)
         return {name: span for (name, _), span in zip(names, found.values(), strict=True)}
 
     def placement(self) -> list[PlacedOp]:
         """How the ops run where there is no delegate."""
+
+        def types(tensors: Sequence[FileTensor]) -> list[str]:
+            return [tensor.type for tensor in tensors]
+
         return [
-            PlacedOp(op.name, op.op, kernel_of(op.op, op.input_types, op.output_types), False)
+            PlacedOp(op.name, op.op, kernel_of(op.op, types(op.inputs), types(op.outputs)), False)
             for op in self.ops()
         ]
 
-    def _op(self, graph: Any, operator: Any) -> FileOp:
+    @property
+    def tensor_count(self) -> int:
+        return int(self._graph.TensorsLength())
+
+    def ports(self, side: Literal["Inputs", "Outputs"]) -> list[FileTensor]:
+        return [self._tensor(self._graph, index) for index in _vector(self._graph, side)]
+
+    def _op_name(self, operator: Any) -> str:
         code = self._model.OperatorCodes(operator.OpcodeIndex())
         number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
         custom = number == schema.BuiltinOperator.CUSTOM
+        return _text(code.CustomCode()) if custom else OP_NAMES.get(number, f"BUILTIN_{number}")
+
+    def _op(self, graph: Any, operator: Any) -> FileOp:
         inputs, outputs = (
-            [graph.Tensors(index) for index in _vector(operator, side) if index >= 0]
+            tuple(self._tensor(graph, index) for index in _vector(operator, side) if index >= 0)
             for side in ("Inputs", "Outputs")
         )
-        return FileOp(
-            _text(outputs[0].Name()) if outputs else "",
-            _text(code.CustomCode()) if custom else OP_NAMES.get(number, f"BUILTIN_{number}"),
-            tuple(TYPE_NAMES[tensor.Type()] for tensor in inputs),
-            tuple(TYPE_NAMES[tensor.Type()] for tensor in outputs),
-            tuple(math.prod(_vector(tensor, "Shape")) for tensor in inputs),
+        name = _text(graph.Tensors(outputs[0].index).Name()) if outputs else ""
+        options = schema.BuiltinOptionsCreator(
+            operator.BuiltinOptionsType(), operator.BuiltinOptions()
+        )
+        return FileOp(name, self._op_name(operator), inputs, outputs, options)
+
+    def _tensor(self, graph: Any, index: int) -> FileTensor:
+        tensor = graph.Tensors(index)
+        buffer, rounding = self._model.Buffers(tensor.Buffer()), tensor.Quantization()
+        return FileTensor(
+            TYPE_NAMES[tensor.Type()],
+            tuple(_vector(tensor, "Shape")),
+            rounding.ScaleLength() if rounding else 0,
+            buffer.DataAsNumpy() if buffer.DataLength() else None,
+            index,
         )
 
     def _slots(self, side: str) -> list[Slot]:

@@ -10,7 +10,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from edge8.exporters.boundary import Array
 from edge8.exporters.plan.encoding import SMALLEST_SCALE, Encoding
-from edge8.exporters.tflite.builder import Builder, Stored, plain
+from edge8.exporters.tflite.builder import Builder, Stored, layer_operands, plain
 from edge8.exporters.tflite.elementwise import binary
 from edge8.exporters.tflite.pieces import crop
 
@@ -29,8 +29,8 @@ def as_rows(out: Builder, x: Stored) -> Stored:
 
 def row_sum(out: Builder, x: Stored, factor: float, encoding: Encoding | None) -> Stored:
     """`factor` times each row's sum. A convolution takes an eighth of the cycles of MEAN."""
-    ones = np.ones((1, 1, 1, x.shape[-1]), np.int8)
-    inputs = [x, *out.layer_operands(x, ones, np.array([factor]), 0, np.zeros(1))]
+    ones = np.full((1, 1, 1, x.shape[-1]), np.sign(factor), np.int8)
+    inputs = [x, *layer_operands(x, ones, np.abs([factor]), 0, np.zeros(1))]
     options = schema.Conv2DOptionsT(schema.Padding.VALID, 1, 1)
     return out.emit("CONV_2D", inputs, x, options, shape=(*x.shape[:-1], 1), encoding=encoding)
 
@@ -42,7 +42,7 @@ def by_channel(
     least = np.abs(bias) / (encoding_of(x).scale * 2**30) + SMALLEST_SCALE
     scales = np.maximum(np.abs(gain) / 127, least)
     codes = np.tile(np.rint(gain / scales).astype(np.int8), (1, height, 1, 1))
-    inputs = [x, *out.layer_operands(x, codes, scales, 3, bias)]
+    inputs = [x, *layer_operands(x, codes, scales, 3, bias)]
     options = schema.DepthwiseConv2DOptionsT(schema.Padding.VALID, 1, 1, depthMultiplier=1)
     shape = (x.shape[0], x.shape[1] - height + 1, *x.shape[2:])
     return out.emit("DEPTHWISE_CONV_2D", inputs, x, options, shape=shape, encoding=encoding)

@@ -22,7 +22,9 @@ from edge8.exporters.plan.choice import Choice, Step, Steps
 from edge8.exporters.plan.encoding import Encoding
 from edge8.exporters.plan.plan import Plan
 from edge8.exporters.targets.catalogue import names_where
-from edge8.exporters.tflite.builder import Builder, Stored, literal, plain
+from edge8.exporters.tflite.builder import Builder, Detour, Stored, literal, plain
+from edge8.exporters.tflite.calls import FileOp
+from edge8.exporters.tflite.detours import DETOURS
 from edge8.exporters.tflite.elementwise import clamp, unary
 from edge8.exporters.tflite.file import Subgraph, pack
 from edge8.exporters.tflite.ports import read_by_convolution, written_by_convolution
@@ -53,7 +55,9 @@ class _Writer:
     """Lowers one signature, as it is made."""
 
     def __init__(self, plan: Plan, model: ir.Model, codes: dict[str, Any]) -> None:
-        self.plan, self.graph, self.out = plan, model.graph, Builder(Subgraph(codes))
+        limited = plan.target and plan.target.kernel_limits
+        self.plan, self.graph = plan, model.graph
+        self.out = Builder(Subgraph(codes), self._detour if limited else None)
         self.tensors: dict[ir.Value, Stored] = {}
         self.inputs: dict[str, Stored] = {}
         self.outputs: dict[str, Stored] = {}
@@ -77,6 +81,10 @@ class _Writer:
                 "TFLite cannot run these nodes:\n" + "\n".join(faults) + "\nRewrite them with "
                 f"supported ops (see docs/ops.md), or use --target {others}, which takes any op."
             )
+
+    def _detour(self, call: FileOp) -> Detour | None:
+        limit = self.plan.target and self.plan.target.broken_limit(call)
+        return DETOURS[limit.detour] if limit else None
 
     def declare_input(self, value: ir.Value) -> None:
         name, like = name_of(value), self._tensor(value)
