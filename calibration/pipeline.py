@@ -125,7 +125,7 @@ class Pipeline:
         frontier, draft = self.frontier(target), cache(partial(self.draft, target))
         finished = cache(lambda assignment: finish(draft(assignment), self.example))
         start = frontier.default if goal.sqnr is None else frontier.reaching(goal.sqnr + 2)
-        least = (frontier[0] if goal.budgeted else frontier.cheap).time
+        least = (frontier[0] if goal.budgeted else frontier.cheap).cost
         gaps = search(frontier, start, least, lambda assignment: goal.gap(finished(assignment)))
         # If none passes, time is not spent for less than a dB.
         enough = (
@@ -134,7 +134,7 @@ class Pipeline:
             else 0
         )
         pick = max if math.isinf(enough) else min
-        chosen = pick((a for a in gaps if gaps[a] <= enough), key=lambda a: a.time)
+        chosen = pick((a for a in gaps if gaps[a] <= enough), key=lambda a: a.cost)
         fits = goal.fits
         if (
             fits
@@ -142,7 +142,7 @@ class Pipeline:
             and not fits(finished(chosen))
             and fits(finished(frontier[0]))
         ):
-            faster = [a for a in reversed(frontier) if a.time < chosen.time]
+            faster = [a for a in reversed(frontier) if a.cost < chosen.cost]
             chosen = first_passing(faster, lambda assignment: fits(finished(assignment)))
         plan = finished(chosen)
         if self.request.effort.refines:
@@ -152,7 +152,7 @@ class Pipeline:
                 plan = tuned if goal.gap(tuned) <= max(goal.gap(plan), 0) else plan
         return plan, [
             Alternative(a.time / chosen.time, a.sqnr - chosen.sqnr, a is chosen)
-            for a in sorted({*frontier, chosen}, key=lambda a: (a.time, a.noise))
+            for a in sorted({*frontier, chosen}, key=lambda a: (a.cost, a.noise))
             if chosen.time
         ]
 

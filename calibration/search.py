@@ -26,9 +26,9 @@ def first_passing(candidates: Sequence[T], passes: Callable[[T], bool]) -> T:
 
 
 def search(
-    frontier: Frontier, start: Assignment, least_time: float, gap: Callable[[Assignment], float]
+    frontier: Frontier, start: Assignment, least_cost: float, gap: Callable[[Assignment], float]
 ) -> dict[Assignment, float]:
-    """The gap of each assignment that was tried. None is faster than `least_time`."""
+    """The gap of each assignment that was tried. None is cheaper than `least_cost`."""
     gaps: dict[Assignment, float] = {}
     trying: Assignment | None = start
     while trying:
@@ -36,12 +36,12 @@ def search(
         if -SLACK <= found <= 0:
             break
         wanted = trying.noise * 10 ** (-(found + SLACK / 3) / 10) if math.isfinite(found) else None
-        failed = max((a.time for a in gaps if gaps[a] > 0), default=-math.inf)
-        passed = min((a.time for a in gaps if gaps[a] <= 0), default=math.inf)
-        if wanted and (found > 0 or trying.time > least_time):
+        failed = max((a.cost for a in gaps if gaps[a] > 0), default=-math.inf)
+        passed = min((a.cost for a in gaps if gaps[a] <= 0), default=math.inf)
+        if wanted and (found > 0 or trying.cost > least_cost):
             frontier.sharpen(wanted)
-        left = [a for a in frontier if least_time <= a.time < WORTH_TRYING * passed]
-        left = [a for a in left if a.time > failed]
+        left = [a for a in frontier if least_cost <= a.cost < WORTH_TRYING * passed]
+        left = [a for a in left if a.cost > failed]
         if wanted is None:
             trying = left[len(left) // 2] if left else None
         else:

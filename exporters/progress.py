@@ -1,6 +1,7 @@
 """Long loops announce themselves here; the command line listens and draws."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
@@ -16,3 +17,13 @@ def track(items: Iterable[T], step: str, total: int) -> Iterator[T]:
     for done, item in enumerate(items, 1):
         yield item
         notify(step, done, total)
+
+
+@contextmanager
+def unannounced() -> Iterator[None]:
+    """For loops within one that announces itself."""
+    token = listener.set(None)
+    try:
+        yield
+    finally:
+        listener.reset(token)

@@ -17,17 +17,19 @@ from edge8.exporters.graph.nodes import module_of, name_of
 from edge8.exporters.ops.table import label_of
 from edge8.exporters.plan.formats import DYNAMIC, FLOAT, INT8
 from edge8.exporters.progress import track
+from edge8.exporters.runtimes.micro import MicroSession
 from edge8.exporters.runtimes.open import open_file
 from edge8.exporters.runtimes.runner import Runner
+from edge8.exporters.write import broken_limits
 from edge8.reports.candidate import Candidate, Written, admit, is_onnx, nameless, size_and_parts
 from edge8.reports.context import Context
 from edge8.reports.diagnosis.blocks import computes
 from edge8.reports.diagnosis.diagnose import diagnose, float_plan
 from edge8.reports.metrics import speed
-from edge8.reports.metrics.budget import Budget, score, shortfalls, unmeasured
+from edge8.reports.metrics.budget import Budget, Shortfall, score, shortfalls, unmeasured
 from edge8.reports.metrics.parts import Part
 from edge8.reports.metrics.tally import measure_each
-from edge8.reports.metrics.verdict import judged, verdict
+from edge8.reports.metrics.verdict import POOR, judged, verdict
 from edge8.reports.profiling.timing import Latency, time_files
 from edge8.reports.record import FloatFile, OpTime, WideLayer
 from edge8.reports.report import Report
@@ -141,16 +143,20 @@ def describe(candidate: Candidate, float_name: str) -> None:
     forms = Counter(c.form.name for c in plan.choices.values() if c.form) if plan else Counter()
     counted = (f"Nodes in the form {name!r}: {number}." for name, number in forms.items())
     candidate.record(notes=(*counted, *(plan.notes if plan else ()), *file.notes))
-    candidate.record(frontier=file.frontier, advice=file.advice)
-    ram, flash = speed.memory_of(vela or candidate.runner)
+    candidate.record(frontier=file.frontier, advice=file.advice, device_outputs=file.device_outputs)
+    ram, flash = speed.memory_of(vela or candidate.runner, plan)
     if ram is not None:
         candidate.record(npu=vela and speed.npu_of(vela), ram=ram, flash=flash)
-    if ram and not vela:
-        candidate.caveat("The arena was sized on this 64-bit machine: a microcontroller's differs.")
+    if isinstance(session := candidate.runner.session, MicroSession):
+        candidate.record(estimated_instructions=plan and int(float(f"{plan.time:.2g}")))
+        for limit in broken_limits(candidate.runner.target, session.file)[:1]:
+            candidate.caveat(f"On a Cortex-M, {limit}")
+        if not (plan and plan.board.cpu):
+            candidate.caveat("The arena suits any Cortex-M. With --cpu it is sized for yours.")
     if candidate.runner.target.npu:
         candidate.caveat(
             "No host runtime executes Vela's output, so accuracy is that of the uncompiled file "
-            "on LiteRT."
+            "on LiteRT's reference kernels."
         )
     if file.device:
         names = [file.path.name, *([vela.compiled.name] if vela else [])]
@@ -178,6 +184,12 @@ def judge(
     missed = shortfalls(budget, found.fidelity, metric=metric, ram=found.ram, flash=flash)
     if budget.max_ram is not None and limit_memory and found.ram is None:
         missed.append(unmeasured("max_ram", "only a microcontroller's or an Ethos-U's is known"))
+    if (there := found.device_outputs) and not there.match:
+        levels = f"{there.sqnr:.1f} dB there, and {there.host_sqnr:.1f} here"
+        missed.insert(
+            0, Shortfall(POOR, f"the device's outputs differ from this machine's: {levels}")
+        )
+        candidate.record(advice="Check the version of the device's runtime, and of its driver.")
     faults = judged(budget, found.fidelity, missed, calibrated)
     candidate.record(metric=metric, shortfalls=faults, verdict=verdict(faults, budget))
 

@@ -19,6 +19,7 @@ from edge8.exporters.runtimes.vela import VelaResult
 from edge8.exporters.sources.source import digest_files
 from edge8.exporters.targets.target import Target
 from edge8.reports.metrics.parts import Part, find_parts
+from edge8.reports.profiling.outputs import DeviceOutputs
 from edge8.reports.profiling.results import Profile
 from edge8.reports.record import FileReport, FrontierPoint
 
@@ -41,6 +42,7 @@ class Written:
     failure: str | None = None
     frontier: tuple[FrontierPoint, ...] = ()
     advice: str | None = None
+    device_outputs: DeviceOutputs | None = None
 
 
 @dataclass(eq=False)

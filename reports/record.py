@@ -13,6 +13,7 @@ from edge8.reports.metrics.budget import Shortfall
 from edge8.reports.metrics.fidelity import Fidelity
 from edge8.reports.metrics.intervals import Estimate
 from edge8.reports.metrics.verdict import Verdict
+from edge8.reports.profiling.outputs import DeviceOutputs
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,8 @@ class FileReport:
     notes: tuple[str, ...] = ()
     frontier: tuple[FrontierPoint, ...] = ()
     advice: str | None = None
+    device_outputs: DeviceOutputs | None = None
+    estimated_instructions: int | None = None
 
     @property
     def ok(self) -> bool:

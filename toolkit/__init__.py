@@ -17,6 +17,7 @@ _HOMES = {
     "Report": "reports.report",
     "Result": "result",
     "compare": "comparison",
+    "costs": "costing",
     "export": "float_export",
     "inspect": "inspection",
     "profile": "profiling",
@@ -28,6 +29,7 @@ _HOMES = {
 if TYPE_CHECKING:
     from edge8.calibration.data.options import DataOptions as DataOptions
     from edge8.comparison import compare as compare
+    from edge8.costing import costs as costs
     from edge8.deployment import Hardware as Hardware
     from edge8.exporters.errors import Edge8Error as Edge8Error
     from edge8.float_export import export as export

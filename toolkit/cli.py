@@ -13,6 +13,7 @@ import typer
 
 from edge8.commands.activations import activations
 from edge8.commands.compare import compare
+from edge8.commands.costs import costs
 from edge8.commands.demo import demo
 from edge8.commands.export import export
 from edge8.commands.inspect import inspect
@@ -31,7 +32,18 @@ app = typer.Typer(
     help="Quantise networks to int8 ONNX and TFLite files, and measure them.\n\n"
     "Add --debug to any command to see a fault's traceback.",
 )
-for command in (quantize, write, export, compare, inspect, profile, activations, targets, demo):
+for command in (
+    quantize,
+    write,
+    export,
+    compare,
+    inspect,
+    profile,
+    costs,
+    activations,
+    targets,
+    demo,
+):
     app.command()(command)
 
 

@@ -7,14 +7,19 @@ from pathlib import Path
 from edge8.exporters.boundary import Feed
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.runtimes import vela
+from edge8.exporters.runtimes.open import open_file
 from edge8.exporters.runtimes.ort_session import HEXAGON
 from edge8.exporters.runtimes.session import Settings
+from edge8.exporters.targets.catalogue import names_where
+from edge8.exporters.targets.costs import CostTables
 from edge8.exporters.targets.target import Board, Runtime, Target
 from edge8.output import PathLike
-from edge8.reports.candidate import Written
+from edge8.reports.candidate import Written, fitting_rows
 from edge8.reports.profiling.device import Device
 from edge8.reports.profiling.devices import find_device, profile_files
+from edge8.reports.profiling.outputs import CHECKED_SAMPLES, check_outputs
 from edge8.reports.profiling.results import Profile
+from edge8.trial import Trial
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +28,9 @@ log = logging.getLogger(__name__)
 class Hardware:
     """Where the files will run.
 
-    `macs` and `memory_mode` describe an Ethos-U. `on` is "ssh://HOST" or "adb[://SERIAL]", a
-    device to time the files on; the rest are as in `edge8.profile`.
+    `macs` and `memory_mode` describe an Ethos-U, and `cpu` a Cortex-M. `costs` is from
+    `edge8.costs`. `on` is "ssh://HOST" or "adb[://SERIAL]", a device to try the files on; the
+    rest are as in `edge8.profile`.
     """
 
     macs: int | None = None
@@ -33,6 +39,8 @@ class Hardware:
     python: str | None = None
     benchmark_model: PathLike | None = None
     delegate: PathLike | None = None
+    cpu: str | None = None
+    costs: CostTables | PathLike | None = None
 
     def check(self, targets: list[Target]) -> None:
         """The cheap checks, before long work."""
@@ -45,6 +53,9 @@ class Hardware:
             )
         for target in compiled:
             vela.configuration(target, Board(self.macs, self.memory_mode))
+        if self.cpu and not [target.cores_named(self.cpu) for target in targets if target.cores]:
+            wanted = names_where(lambda target: target.cores)
+            raise Edge8Error(f"--cpu describes a Cortex-M. Add --target {wanted}, or drop it.")
         device = self._device()
         if self.delegate and not self.on:
             raise Edge8Error("--delegate names a library on a device. Add --on, or drop it.")
@@ -54,27 +65,55 @@ class Hardware:
                 raise Edge8Error(f"--on has nothing to time: {reasons[0]}.")
             device.check()
 
-    def timed(self, file: Written, float_file: Path, feed: Feed) -> Written:
+    def with_costs(self, targets: list[Target]) -> list[Target]:
+        targets = [target.on_core(self.cpu) for target in targets]
+        if self.costs is None:
+            return targets
+        tables = (
+            self.costs if isinstance(self.costs, CostTables) else CostTables.load(Path(self.costs))
+        ).tables
+        timeable = [target.name for target in targets if not target.wide_bits]
+        if missing := [name for name in timeable or [targets[0].name] if name not in tables]:
+            raise Edge8Error(
+                f"--costs has no table for {missing[0]}, only for {', '.join(tables) or 'none'}. "
+                "Give edge8 costs the same --target."
+            )
+        return [
+            replace(t, measured=tables[t.name].rates) if t.name in tables else t for t in targets
+        ]
+
+    def tried(self, file: Written, trial: Trial, feed: Feed) -> Written:
         """The file with the device's figures, or with a note on why it has none."""
         if not (self.on and (target := file.target)):
             return file
         if (reason := self._obstacle(target, self._device())) is None:
             try:
-                return replace(file, device=self._profile(target, file, float_file, feed))
+                return self._measured(target, file, trial, feed)
             except Edge8Error as fault:
                 reason = str(fault).replace(str(file.path), file.path.name).rstrip(".")
         note = f"{file.path.name} was not timed on {self.on}: {reason}."
         log.warning(note)
         return replace(file, notes=(note,))
 
-    def _profile(self, target: Target, file: Written, float_file: Path, feed: Feed) -> Profile:
-        device = self._device()
+    def _measured(self, target: Target, file: Written, trial: Trial, feed: Feed) -> Written:
         library = str(self.delegate) if self.delegate and target.suffix == ".tflite" else None
         provider = HEXAGON if target.runtime == Runtime.QNN else None
-        settings = Settings(provider=provider, delegate=library)
+        settings, reference = Settings(provider=provider, delegate=library), trial.reference
+        file = replace(file, device=self._profile(file, reference.path, settings, feed))
+        if reference.session.random:
+            return file
+        runner = open_file(file.path, like=reference)
+        samples = trial.samples.select(fitting_rows(reference, runner, trial.samples))
+        feeds = [*samples.spread(CHECKED_SAMPLES).batches(1)]
+        deployed = file.vela.compiled if file.vela else file.path
+        outputs = check_outputs(self._device(), settings, deployed, runner, reference, feeds)
+        return replace(file, device_outputs=outputs)
+
+    def _profile(self, file: Written, float_file: Path, settings: Settings, feed: Feed) -> Profile:
+        device = self._device()
         if file.vela:
             return profile_files([file.vela.compiled], device, settings)
-        if float_file.suffix in device.suffixes and not provider:
+        if float_file.suffix in device.suffixes and not settings.provider:
             try:
                 return profile_files([float_file, file.path], device, settings, feed)
             except Edge8Error:  # many boards have no ONNX Runtime

@@ -59,7 +59,7 @@ class Job:
             lambda plan: tried(plan).gap, budget.min_sqnr, bool(budget.accuracy_limits), fits
         )
         plan, others = pipeline.plan(target, goal)
-        file = self.hardware.timed(built(plan), self.trial.reference.path, pipeline.example)
+        file = self.hardware.tried(built(plan), self.trial, pipeline.example)
         shutil.copytree(file.path.parent, path.parent, dirs_exist_ok=True)
         outcome, advice = tried(plan), None
         if any(flaws(outcome.fidelity)) or any(collapses(outcome.fidelity)):
@@ -67,7 +67,7 @@ class Job:
         return replace(file, path=path, frontier=tuple(_frontier(outcome, others)), advice=advice)
 
     def _fits(self, file: Written) -> bool:
-        used, budget = memory_of(file.vela or open_file(file.path)), self.trial.budget
+        used, budget = memory_of(file.vela or open_file(file.path), file.plan), self.trial.budget
         pairs = zip(used, (budget.max_ram, budget.max_flash), strict=True)
         return all(size <= limit for size, limit in pairs if size and limit)
 

@@ -67,7 +67,13 @@ def set_aside(folder: Path, file: Path, protect: Iterable[PathLike]) -> None:
     """Move an earlier run's file, and all that went with it, to where none takes it for new."""
     stem = glob.escape(file.stem)
     array = "*" + "_".join(re.findall("[a-z0-9]+", file.stem.lower())) + "_model"
-    patterns = (f"{glob.escape(file.name)}*", f"{stem}.plan.*", f"vela/{stem}_*", f"{array}.[ch]")
+    patterns = (
+        f"{glob.escape(file.name)}*",
+        f"{stem}.plan.*",
+        f"vela/{stem}_*",
+        f"{array}.[ch]",
+        f"{array}_self_test.h",
+    )
     inputs = {Path(path).resolve() for path in protect}
     if old := [p for text in patterns for p in folder.glob(text) if p.resolve() not in inputs]:
         places = (folder / f"earlier-{number}" for number in itertools.count(1))

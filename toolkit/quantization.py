@@ -18,7 +18,7 @@ from edge8.exporters.boundary import Feed, Pixels
 from edge8.exporters.errors import Edge8Error, naming_shortages, shortage
 from edge8.exporters.runtimes.open import open_file
 from edge8.exporters.sources.load import open_source
-from edge8.exporters.targets.catalogue import DEFAULT_TARGETS, find_target
+from edge8.exporters.targets.catalogue import DEFAULT_TARGETS, find_targets
 from edge8.exporters.targets.target import Board, Target
 from edge8.exporters.tflite.write import check_ops
 from edge8.job import Job
@@ -65,8 +65,8 @@ def quantize(
     """
     budget, options, hardware = budget or Budget(), options or DataOptions(), hardware or Hardware()
     _check_settings(precision, effort, io, device)
-    chosen = [find_target(name, assume_vnni) for name in _listed(targets) or DEFAULT_TARGETS]
-    hardware.check(chosen)
+    hardware.check(chosen := find_targets(targets, assume_vnni))
+    chosen = hardware.with_costs(chosen)
     source = open_source(model, weights)
     scratch = TemporaryDirectory(prefix="edge8-")
     folder = Path(scratch.name)
@@ -90,7 +90,7 @@ def quantize(
             preprocessing=_with_pixels(samples, example)
             if io == "uint8"
             else samples.preprocessing,
-            board=Board(hardware.macs, hardware.memory_mode, budget.max_ram),
+            board=Board(hardware.macs, hardware.memory_mode, budget.max_ram, hardware.cpu),
             seed=seed,
             device=device,
         )
@@ -100,7 +100,7 @@ def quantize(
         work = max(pipeline.statistics.work for pipeline in pipelines.values())
         tried = split.calibration.spread(trial_size(work, budget, request.effort))
         reported = len(samples) - len(split.calibration) or len(tried)
-        trial = Trial(reference, size_and_parts(float_file)[1], tried, budget, reported)
+        trial = Trial(reference, size_and_parts(float_file)[1], tried, budget, reported, work)
         written = _run(Job(pipelines, trial, folder, hardware), paths, refused)
         del pipelines, graph  # the report needs their memory
 

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from edge8.exporters.errors import Edge8Error
-from edge8.exporters.targets.catalogue import DEFAULT_TARGETS, find_target
+from edge8.exporters.targets.catalogue import DEFAULT_TARGETS, find_targets
 from edge8.models.names import activation_names
 from edge8.output import PathLike, check_writable, staged
 from edge8.reports.study.study import Study, conduct
@@ -26,10 +26,8 @@ def study_activations(
 
     With `out`, the study is also written there, as HTML and JSON.
     """
-    wanted, names = (
-        [x] if isinstance(x, str) else [*dict.fromkeys(x)] for x in (targets, activations)
-    )
-    chosen = [find_target(name) for name in wanted or DEFAULT_TARGETS]
+    names = [activations] if isinstance(activations, str) else [*dict.fromkeys(activations)]
+    chosen = find_targets(targets)
     for target in chosen:
         target.require()
     if unknown := [name for name in names if name not in activation_names()]:

@@ -22,6 +22,8 @@ from edge8.reports.metrics.verdict import UNPROVEN, collapses, flaws, judged
 
 # Roughly what a file and the float model get through together, as `Probe.work` counts.
 WORK_A_SECOND, MOST_TRIED = 1.5e9, 1000
+# And what an emulator gets through in ten seconds or so.
+EMULATED_WORK = 3e8
 # What is asked of the default plan's decisions, near-ties apart, in percent.
 NEEDED_AGREEMENT = 97.0
 # The default keeps at most this many dB in hand for chance.
@@ -62,12 +64,13 @@ class Trial:
     samples: Samples
     budget: Budget
     reported: int
+    work: int
 
     def __call__(self, path: Path, target: Target) -> Outcome:
         runner, budget = open_file(path, like=self.reference), self.budget
         samples = self.samples.select(fitting_rows(self.reference, runner, self.samples))
-        if runner.sample_limit:  # several files may be tried
-            samples = samples.spread(max(runner.sample_limit // 4, FEWEST_SAMPLES))
+        if runner.session.emulated:
+            samples = samples.spread(max(int(EMULATED_WORK / self.work), FEWEST_SAMPLES))
         limits = budget.accuracy_limits
         plain, stressed = (Tally(self.reference.outputs, samples, self.parts) for _ in range(2))
         on_decisions = bool(limits.keys() & {"min_agreement", "max_drop"})

@@ -1,7 +1,8 @@
 """The ways in which a target can run each node, each with its time and the noise it adds."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -17,6 +18,7 @@ from edge8.exporters.graph.nodes import (
     op_of,
     operand,
     parameter,
+    rank,
 )
 from edge8.exporters.ops.curves import PROBABILITIES
 from edge8.exporters.ops.entry import Scale, Trait
@@ -36,7 +38,7 @@ from edge8.exporters.plan.formats import FLOAT, INT8, INT16, Kernel
 from edge8.exporters.plan.forms.accuracy import simulate
 from edge8.exporters.plan.forms.catalogue import offers
 from edge8.exporters.plan.rewrites.kernel_splitting import MOST_TAPS
-from edge8.exporters.targets.target import Target
+from edge8.exporters.targets.target import LayerCost, Target, Work, layer_kind
 
 # One per cent more of the float model's size weighs as much as this many per cent more time.
 SIZE_PRICE = 4.0
@@ -49,6 +51,7 @@ SAMPLED_TABLE_ROWS, SAMPLED_LAYER_ROWS = 512, 256
 @dataclass(frozen=True)
 class Option:
     kernel: Kernel
+    work: Work
     time: float
     noise: float = 0.0
     float_weights: int = 0
@@ -60,6 +63,14 @@ class Option:
     @property
     def writes_narrow(self) -> bool:
         return self.kernel.result == INT8.result
+
+
+def total(works: Iterable[Work]) -> Work:
+    sums = defaultdict[str, float](float)
+    for work in works:
+        for kind, amount in work.items():
+            sums[kind] += amount
+    return dict(sums)
 
 
 def kind_of(node: ir.Node) -> str | None:
@@ -83,13 +94,14 @@ def weight_count(node: ir.Node) -> int:
 
 def form_options(
     target: Target, function: Function, histogram: Histogram, reads: Encoding, writes: Encoding
-) -> Iterator[tuple[Form, float, float]]:
-    """Each integer form that applies, with its time for each element and its own noise."""
+) -> Iterator[tuple[Form, str, float]]:
+    """Each integer form that applies, with its kind of work and its own noise."""
     x = reads.round(histogram.values)
     for offer in offers(target, function, reads, writes):
         pair = (simulate(offer.form.steps, x), function.at(x))
         errors = np.subtract(*(np.clip(y, writes.low, writes.high) for y in pair))
-        yield offer.form, offer.time, float(histogram.noise(errors[:, None])[0])
+        kind = f"{'narrow' if reads.bits == 8 else 'wide'}_forms/{offer.form.name}"
+        yield offer.form, kind, float(histogram.noise(errors[:, None])[0])
 
 
 class CostModel:
@@ -107,12 +119,27 @@ class CostModel:
             self._known[node, equalization] = legal
         return self._known[node, equalization]
 
+    def conversion(self, value: ir.Value, narrowing: bool) -> Work:
+        """Around a convolution, some runtimes change the layout too."""
+        variant = ("to int8" if narrowing else "from int8") + ", image" * (rank(value) == 4)
+        return {f"conversion: {variant}": self.found.sizes[value], "node: conversion": 1}
+
+    def _option(
+        self, kernel: Kernel, work: Work, noise: float = 0, float_weights: int = 0
+    ) -> Option:
+        if any(amount and self.target.usual_rate(kind) for kind, amount in work.items()):
+            work = {**work, f"node: {'narrow' if kernel.bits == 8 else 'wide'}": 1}
+        return Option(kernel, work, self.target.time(work), noise, float_weights)
+
+    def _wide(self, op: str) -> str:
+        return f"wide/{op if op in self.target.wide else '*'}"
+
     def _options(self, node: ir.Node, equalization: Equalization | None) -> Iterator[Option]:
         found, target, op = self.found, self.target, op_of(node)
         values = [v for v in (*node.inputs, *node.outputs) if v is not None and v in found.sizes]
         size = max((found.sizes[value] for value in values), default=0.0)
         if not values or op == "Shape":
-            yield Option(FLOAT, 0.0)
+            yield self._option(FLOAT, {})
         elif kind := kind_of(node):
             yield from self._layer_options(node, kind, equalization)
         elif is_recurrent(node) and "recurrent" in target.layers:
@@ -122,11 +149,16 @@ class CostModel:
         else:
             if op == "MatMul" and operand(node) in found.depths:
                 size = found.sizes[node.outputs[0]] * found.depths[operand(node)]
+            operands = (node.inputs[position] for position in data_operands(node))
+            spread = entry(node).scale in (Scale.SUM, Scale.PRODUCT) and op != "MatMul"
+            variant = ": broadcast" * (
+                spread and any(found.sizes.get(x, 0) < size for x in operands if x)
+            )
             if op in target.narrow and self._can_be_narrow(node, values):
                 noise = self._probability_noise(node) + self._constant_noise(node)
-                yield Option(INT8, size * target.narrow[op], noise)
-            if (time := target.wide.get(op, target.wide.get("*"))) is not None:
-                yield Option(target.wide_kernel, size * time)
+                yield self._option(INT8, {f"narrow/{op}{variant}": size}, noise)
+            if self._wide(op) in target.usual_rates:
+                yield self._option(target.wide_kernel, {self._wide(op) + variant: size})
 
     def _can_be_narrow(self, node: ir.Node, values: list[ir.Value]) -> bool:
         arrays = [constant(node.inputs[position]) for position in data_operands(node)]
@@ -168,15 +200,16 @@ class CostModel:
         histograms = [found.plain[value].histogram for value in (operand(node), node.outputs[0])]
         if not any(histogram.masked for histogram in histograms):
             encodings = (histogram.best[0] for histogram in histograms)
-            for _, time, noise in form_options(target, function, found.through[node], *encodings):
-                yield Option(INT8, size * time, noise)
+            for _, kind, noise in form_options(target, function, found.through[node], *encodings):
+                yield self._option(INT8, {kind: size}, noise)
         if target.wide_bits:
             encodings = (histogram.wide for histogram in histograms)
-            for _, time, noise in form_options(target, function, found.through[node], *encodings):
-                yield Option(INT16, size * time, noise)
+            for _, kind, noise in form_options(target, function, found.through[node], *encodings):
+                yield self._option(INT16, {kind: size}, noise)
         else:
-            by_step = sum(target.wide.get(step.op, target.wide["*"]) for step in function.steps)
-            yield Option(FLOAT, size * target.wide.get(function.name, by_step))
+            whole = function.name in target.wide
+            ops = Counter([function.name] if whole else (step.op for step in function.steps))
+            yield self._option(FLOAT, total({self._wide(op): n * size} for op, n in ops.items()))
 
     def _layer_options(
         self, node: ir.Node, kind: str, equalization: Equalization | None
@@ -193,29 +226,30 @@ class CostModel:
             noise *= PAIR_NOISE if self.target.saturating_pairs and kind != "depthwise" else 1
         if kind == "transposed":
             depth //= int(np.prod(attributes(node)["strides"]))
-        costs = self.target.layers[kind]
-        if kind == "depthwise" and depth > MOST_TAPS:
-            costs = self.target.layers.get("large depthwise", costs)
-        for kernel, cost in costs.items():
-            time = found.sizes[y] * (depth * cost.mac + cost.write)
-            time += found.sizes.get(x, 0.0) * cost.read
-            time += found.sizes[y] * max(depth, 1) / count * cost.row
-            fetching = count * cost.weight
-            time = max(time, fetching) if self.target.streams_weights else time + fetching
+        if kind == "depthwise" and depth > MOST_TAPS and "large depthwise" in self.target.layers:
+            kind = "large depthwise"
+        size = found.sizes[y]
+        rows = size * max(depth, 1) / count
+        amounts = asdict(LayerCost(size * depth, found.sizes.get(x, 0.0), size, count, rows))
+        for kernel in self.target.layers[kind]:
+            work = {layer_kind(kind, kernel, unit): amount for unit, amount in amounts.items()}
+            if self.target.streams_weights:
+                fetching = {(key := layer_kind(kind, kernel, "weight")): work.pop(key)}
+                work = max(work, fetching, key=self.target.time)
             if kernel == FLOAT:
-                yield Option(kernel, time, float_weights=count)
+                yield self._option(kernel, work, float_weights=count)
             elif kernel.dynamic:
-                yield Option(kernel, time, noise + self._row_noise(node, equalization))
+                yield self._option(kernel, work, noise + self._row_noise(node, equalization))
             else:
-                yield Option(kernel, time, noise)
+                yield self._option(kernel, work, noise)
 
     def _recurrent_options(self, node: ir.Node) -> Iterator[Option]:
         """Its weights' noise is not measured, so their size and time decide."""
         count = weight_count(node)
         steps = self.found.sizes.get(operand(node), 0.0) / parameter(node, 1).shape[2]
-        for kernel, cost in self.target.layers["recurrent"].items():
-            kept = count if kernel == FLOAT else 0
-            yield Option(kernel, steps * count * cost.mac, float_weights=kept)
+        for kernel in self.target.layers["recurrent"]:
+            work = {layer_kind("recurrent", kernel, "mac"): steps * count}
+            yield self._option(kernel, work, float_weights=count if kernel == FLOAT else 0)
 
     def _row_noise(self, node: ir.Node, equalization: Equalization | None) -> float:
         """The layers that read one tensor share its noise."""

@@ -14,7 +14,13 @@ import numpy as np
 import onnx_ir as ir
 
 from edge8.calibration.equalization.fit import Equalization
-from edge8.calibration.precision.cost_model import SIZE_PRICE, CostModel, Option, weight_count
+from edge8.calibration.precision.cost_model import (
+    SIZE_PRICE,
+    CostModel,
+    Option,
+    total,
+    weight_count,
+)
 from edge8.calibration.precision.cut import FALSE, TRUE, Costs
 from edge8.calibration.resources import one_thread
 from edge8.calibration.statistics.gather import Statistics
@@ -24,7 +30,7 @@ from edge8.exporters.ops.entry import Trait
 from edge8.exporters.ops.function import following_function
 from edge8.exporters.ops.layers import is_layer
 from edge8.exporters.ops.table import data_operands, has, is_assembly, is_view
-from edge8.exporters.targets.target import Target
+from edge8.exporters.targets.target import Target, Work
 
 # It is worth 8% of the time to cut the error by 1% of the output's size.
 ERROR_PRICE = 8.0
@@ -42,12 +48,17 @@ FLOAT_SURPLUS = 0.75
 
 @dataclass(frozen=True, eq=False)
 class Assignment:
-    """An option for each node, with the predicted totals. `price` is of time, in noise."""
+    """An option for each node, with the predicted totals. `price` is of time, in noise.
+
+    `cost` is the time, plus what the size of its float weights is worth in time.
+    """
 
     options: Mapping[ir.Node, Option]
     equalizations: tuple[Equalization, ...]
     price: float
+    work: Work
     time: float
+    cost: float
     noises: Mapping[ir.Value | ir.Node, float]
 
     @property
@@ -60,7 +71,7 @@ class Assignment:
 
     @property
     def objective(self) -> float:
-        return math.log(self.time + 1e-9) + ERROR_PRICE * math.sqrt(self.noise)
+        return math.log(self.cost + 1e-9) + ERROR_PRICE * math.sqrt(self.noise)
 
 
 class Frontier(Sequence[Assignment]):
@@ -78,8 +89,8 @@ class Frontier(Sequence[Assignment]):
         self._target = target
         self._chooser = Chooser(statistics, target, keep_wide, only_int8, narrow_ports)
         self._found = [self._chooser.assign(float(p)) for p in PRICES / self._chooser.least_time]
-        spare = target.spare_time * self._found[0].time
-        self._look_closer(lambda assignment: assignment.time > spare)
+        spare = target.spare_time * self._found[0].cost
+        self._look_closer(lambda assignment: assignment.cost > spare)
 
     def __getitem__(self, index: Any) -> Any:
         return self._points[index]
@@ -102,19 +113,19 @@ class Frontier(Sequence[Assignment]):
             )
             ends[int(beyond(middle))] = middle
         self._points = list[Assignment]()
-        for assignment in sorted(self._found, key=lambda assignment: assignment.time):
+        for assignment in sorted(self._found, key=lambda assignment: assignment.cost):
             if not self._points or assignment.noise < WORTH_KEEPING * self._points[-1].noise:
                 self._points.append(assignment)
 
     @property
     def cheap(self) -> Assignment:
         """The best of those that take hardly longer than the fastest."""
-        most = self._target.spare_time * self[0].time
-        best = min((a for a in self if a.time <= most), key=lambda a: a.objective)
+        most = self._target.spare_time * self[0].cost
+        best = min((a for a in self if a.cost <= most), key=lambda a: a.objective)
         # In a tiny model the call itself takes the time, and ample accuracy costs nothing.
-        free = [a for a in self if a.time <= best.time + FREE_SHARE * self._target.call_time]
+        free = [a for a in self if a.cost <= best.cost + FREE_SHARE * self._target.rate("call")]
         return next(
-            (a for a in free if a.sqnr >= self._target.aim + AMPLE and a.time >= best.time),
+            (a for a in free if a.sqnr >= self._target.aim + AMPLE and a.cost >= best.cost),
             free[-1],
         )
 
@@ -125,7 +136,7 @@ class Frontier(Sequence[Assignment]):
 
     @property
     def default(self) -> Assignment:
-        return max(self.reaching(self._target.aim + 1), self.cheap, key=lambda a: a.time)
+        return max(self.reaching(self._target.aim + 1), self.cheap, key=lambda a: a.cost)
 
 
 class Chooser:
@@ -161,6 +172,10 @@ class Chooser:
             )
         times = (min(option.time for option in self.options(node, None)) for node in self.graph)
         self.least_time = sum(times) + 1e-9
+        self.conversion_times = {
+            value: [target.time(self.all_options.conversion(value, way)) for way in (False, True)]
+            for value in self.readers
+        }
         weights = sum(map(weight_count, self.graph))
         self.weight_time = FLOAT_SURPLUS * SIZE_PRICE * self.least_time / max(weights, 1)
 
@@ -173,7 +188,7 @@ class Chooser:
             return narrow or [o for o in options if not o.float_weights] or options
         return options
 
-    def time(self, option: Option) -> float:
+    def cost(self, option: Option) -> float:
         return option.time + option.float_weights * self.weight_time
 
     def tensor_noise(self, value: ir.Value, equalized: bool) -> float:
@@ -182,9 +197,12 @@ class Chooser:
             value = self.readers[value][0].outputs[0]
         return self.found.variant(value, equalized).histogram.best[1]
 
-    def border_time(self, equalization: Equalization, value: ir.Value) -> float:
+    def border(self, equalization: Equalization, value: ir.Value) -> Work:
         steps = 2 if equalization.shift.any() else 1
-        return steps * self.found.sizes[value] * self.target.wide["Mul"]
+        return {"wide/Mul: broadcast": steps * self.found.sizes[value], "node: wide": steps}
+
+    def border_time(self, equalization: Equalization, value: ir.Value) -> float:
+        return self.target.time(self.border(equalization, value))
 
     def gain(self, equalization: Equalization) -> float:
         """The most that an equalization can save."""
@@ -239,12 +257,15 @@ class Chooser:
         chosen = {node: self._rescored(chosen, node, inputs.get(node)) for node in chosen}
         noises: dict[ir.Value | ir.Node, float] = {node: o.noise for node, o in chosen.items()}
         noises |= {value: self._rounding(chosen, value, value in members) for value in self.readers}
-        time = sum(map(self.time, chosen.values())) + sum(map(borders_cost, equalizations)) / price
+        works = [option.work for option in chosen.values()]
+        works += (self.border(e, value) for e in equalizations for _, value in e.group.borders)
         for value in self.readers:
             narrow = self._is_narrow(chosen, value.producer(), value)
             if any(side != narrow for side in self._sides(chosen, value)):
-                time += self.found.sizes[value] * self.target.conversion
-        return Assignment(chosen, equalizations, price, time, noises)
+                works.append(self.all_options.conversion(value, not narrow))
+        time = self.target.time(work := total([*works, {"call": 1}]))
+        size = self.weight_time * sum(option.float_weights for option in chosen.values())
+        return Assignment(chosen, equalizations, price, work, time, time + size, noises)
 
     def _rescored(
         self, chosen: Mapping[ir.Node, Option], node: ir.Node, b: Equalization | None
@@ -301,7 +322,7 @@ class Chooser:
             return writes[node] if node else TRUE if value.name in self.narrow_ports else FALSE
 
         def cost(option: Option | None) -> float:
-            return option.noise + price * self.time(option) if option else math.inf
+            return option.noise + price * self.cost(option) if option else math.inf
 
         for node in self.graph:
             ranked = sorted(self.options(node, inputs.get(node)), key=cost, reverse=True)
@@ -328,11 +349,12 @@ class Chooser:
                 costs.pay(noise, when=read, unless=written)
             else:
                 costs.pay(noise, when=costs.any_of([written, read]))
-            time = self.found.sizes[value] * self.target.conversion
+            widening, narrowing = self.conversion_times[value]
+            border = 0.0
             if equalization and any(member is value for _, member in equalization.group.borders):
-                time += self.border_time(equalization, value)
-            costs.pay(price * time, when=written, unless=costs.all_of(sides))
-            costs.pay(price * time, when=read, unless=written)
+                border = self.border_time(equalization, value)
+            costs.pay(price * (widening + border), when=written, unless=costs.all_of(sides))
+            costs.pay(price * (narrowing + border), when=read, unless=written)
         for equalization in equalizations:
             borders = [
                 writer(value) if node is value.producer() or node is None else reads[node]

@@ -84,6 +84,7 @@ def make_plan(
         planner.weights,
         {name_of(v): planner.port(v, boundary.bits[name_of(v)]) for v in ports},
         offsets=boundary.offsets,
+        time=assignment.time,
         forecasts={k: Forecast(planner.histograms[k].extremes, x) for k, x in shares.items()},
         notes=(f"Groups of tensors with equalized channels: {groups}.",) * bool(groups),
     )
@@ -207,7 +208,7 @@ class _Planner:
         histogram = self.found.through[original]
         check_usable(self.target, function_of(node), reads, writes, describe(node))
         forms = form_options(self.target, function_of(node), histogram, reads, writes)
-        return min(forms, key=lambda form: form[2] + price * form[1])[0]
+        return min(forms, key=lambda form: form[2] + price * self.target.rate(form[1]))[0]
 
     def _round_weights(self, node: ir.Node, kernel: Kernel, reads: Encoding | None) -> Array | None:
         """Gives a layer's bias. Readers share a tensor's codes wherever those suit them all."""

@@ -22,16 +22,15 @@ class OnnxTensor:
     encoding: Encoding | None = None
 
 
-def unsigned(codes: Any, encoding: Encoding) -> Array:
-    """On x86, ONNX Runtime finds its integer kernels only for unsigned activations."""
-    return np.asarray(
-        np.asarray(codes, np.int32) + 2 ** (encoding.bits - 1), f"uint{encoding.bits}"
-    )
+def held(codes: Any, encoding: Encoding, signed: bool) -> Array:
+    if signed:
+        return np.asarray(codes, encoding.dtype)
+    return np.asarray(np.asarray(codes, np.int32) + 2 ** (encoding.bits - 1), f"u{encoding.dtype}")
 
 
 class OnnxBuilder:
-    def __init__(self, graph: onnx.GraphProto, integer_only: bool) -> None:
-        self.graph, self.integer_only, self.bytes = graph, integer_only, 0
+    def __init__(self, graph: onnx.GraphProto, integer_only: bool, signed: bool = False) -> None:
+        self.graph, self.integer_only, self.signed, self.bytes = graph, integer_only, signed, 0
         self._names: set[str] = set()
         self._constants: dict[tuple[Any, ...], str] = {}
         self._converted: dict[tuple[str, Encoding | None], OnnxTensor] = {}
@@ -67,7 +66,7 @@ class OnnxBuilder:
     def quantize(self, name: str, real: str, encoding: Encoding | None) -> OnnxTensor:
         if encoding is None:
             return OnnxTensor(name, real)
-        inputs = [real, encoding.scale, unsigned(encoding.zero_point, encoding)]
+        inputs = [real, encoding.scale, held(encoding.zero_point, encoding, self.signed)]
         return OnnxTensor(name, self.emit("QuantizeLinear", inputs, f"{name}#quantized"), encoding)
 
     def real(self, tensor: OnnxTensor) -> str:
@@ -75,7 +74,11 @@ class OnnxBuilder:
         if (encoding := tensor.encoding) is None:
             return tensor.stored
         if (key := (tensor.stored, encoding)) not in self._dequantized:
-            inputs = [tensor.stored, encoding.scale, unsigned(encoding.zero_point, encoding)]
+            inputs = [
+                tensor.stored,
+                encoding.scale,
+                held(encoding.zero_point, encoding, self.signed),
+            ]
             output = f"{tensor.name}#dequantized"
             self._dequantized[key] = self.emit("DequantizeLinear", inputs, output)
         return self._dequantized[key]
@@ -100,7 +103,7 @@ class OnnxBuilder:
         return self._converted[key]
 
     def literal(self, array: Any, encoding: Encoding | None) -> OnnxTensor:
-        codes = unsigned(encoding.encode(array), encoding) if encoding else array
+        codes = held(encoding.encode(array), encoding, self.signed) if encoding else array
         stored = self.constant(codes, encoding)
         return OnnxTensor(stored, stored, encoding)
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from edge8.exporters.boundary import METADATA_KEY, Port
 from edge8.exporters.graph.nodes import DOMAIN, captured, constant, name_of, op_of, rank
-from edge8.exporters.onnx.builder import OnnxBuilder, OnnxTensor, unsigned
+from edge8.exporters.onnx.builder import OnnxBuilder, OnnxTensor, held
 from edge8.exporters.onnx.site import OnnxSite
 from edge8.exporters.ops.entry import Scale, Trait
 from edge8.exporters.ops.layers import spread_scales
@@ -41,14 +41,20 @@ def write_onnx(plan: Plan, path: Path) -> None:
 
 class _Writer:
     def __init__(self, plan: Plan, graph: onnx.GraphProto) -> None:
-        self.plan, self.out = plan, OnnxBuilder(graph, bool(plan.target and plan.target.wide_bits))
+        self.plan, target = plan, plan.target
+        signed = bool(target and target.signed_activations)
+        self.out = OnnxBuilder(graph, bool(target and target.wide_bits), signed)
         self.tensors: dict[ir.Value, OnnxTensor] = {}
 
     def declare_input(self, value: ir.Value) -> Port:
         name = name_of(value)
         stored, encoding = name, self.plan.boundary.get(name)
-        if encoding and name not in self.plan.unsigned:
-            inputs = [name, encoding.scale, encoding.dtype.type(encoding.zero_point)]
+        if encoding and (name in self.plan.unsigned) == self.out.signed:
+            inputs = [
+                name,
+                encoding.scale,
+                held(encoding.zero_point, encoding, not self.out.signed),
+            ]
             real = self.out.emit("DequantizeLinear", inputs, f"{name}#signed")
             stored = self.out.quantize(name, real, encoding).stored
         self.tensors[value] = OnnxTensor(name, stored, encoding)
@@ -62,8 +68,7 @@ class _Writer:
             real = (
                 self.out.real(tensor) if tensor.encoding == encoding else self.out.shielded(tensor)
             )
-            zero = encoding.dtype.type(encoding.zero_point)
-            zero = unsigned(zero, encoding) if name in self.plan.unsigned else zero
+            zero = held(encoding.zero_point, encoding, name not in self.plan.unsigned)
             self.out.emit("QuantizeLinear", [real, encoding.scale, zero], name)
         elif tensor.stored != name:
             self.out.emit("Identity", [self.out.real(tensor)], name)
@@ -74,8 +79,7 @@ class _Writer:
         declared = side.add(name=name, type=ir.serde.serialize_value(value).type)
         if (encoding := self.plan.boundary.get(name)) is None:
             return Port(name, order)
-        zero = encoding.dtype.type(encoding.zero_point)
-        zero = unsigned(zero, encoding) if name in self.plan.unsigned else zero
+        zero = held(encoding.zero_point, encoding, name not in self.plan.unsigned)
         declared.type.tensor_type.elem_type = onnx.helper.np_dtype_to_tensor_dtype(zero.dtype)
         return Port(name, order, encoding.scale, int(zero))
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from torch import Tensor
 
 from edge8.exporters.graph.nodes import operand, rank
-from edge8.exporters.onnx.builder import OnnxBuilder, OnnxTensor, unsigned
+from edge8.exporters.onnx.builder import OnnxBuilder, OnnxTensor, held
 from edge8.exporters.onnx.site import OnnxSite
 from edge8.exporters.ops.entry import Op, Trait, same_axes
 from edge8.exporters.ops.function import function_from_json, function_of
@@ -42,7 +42,8 @@ def activation_onnx(at: OnnxSite) -> OnnxTensor:
         """GatherElements is ten times as fast as Gather, but wants a flat tensor."""
         encoding = steps[0].encoding
         assert encoding
-        table = unsigned(encoding.encode(steps[0].attributes["values"]), encoding)
+        table = held(encoding.encode(steps[0].attributes["values"]), encoding, out.signed)
+        table = np.roll(table, 128 * out.signed)  # a negative index counts from the end
         flat = out.emit("Reshape", [codes, np.array([-1])], f"{name}#flat")
         indices = out.emit("Cast", [flat], f"{name}#indices", to=ir.DataType.INT32.value)
         return out.emit("GatherElements", [table, indices], f"{name}#found")

@@ -37,8 +37,10 @@ def lookup_tflite(at: Site, x: Stored, values: Sequence[float], **_: float) -> S
 
     def gather(codes: Stored) -> Stored:
         signed = out.emit("CAST", [codes], codes, dtype=np.dtype(np.int32), encoding=None)
-        inputs = [table, binary(out, "ADD", signed, integers(128))]
-        return out.emit("GATHER", inputs, codes, schema.GatherOptionsT(), encoding=table.encoding)
+        indices, options = binary(out, "ADD", signed, integers(128)), schema.GatherOptionsT()
+        return out.emit(
+            "GATHER", [table, indices], indices, options, dtype=x.dtype, encoding=table.encoding
+        )
 
     size = math.prod(x.shape)
     if (count := min(size // LOOKUP_PART, MOST_PARTS)) < 2:

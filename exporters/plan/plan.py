@@ -43,6 +43,7 @@ class Plan:
     forecasts: Mapping[str, Forecast] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     offsets: Mapping[str, float] = field(default_factory=dict)
+    time: float = 0.0  # as the target's costs predict it
 
     @property
     def model(self) -> ir.Model:

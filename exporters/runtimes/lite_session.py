@@ -45,15 +45,18 @@ class LiteSession(Session):
         settings: Settings,
         xnnpack: bool = True,
         keep_tensors: bool = False,
+        reference: bool = False,
     ) -> None:
         api, self._model, self._settings = self.api(), model, settings
         self._content = Path(model).read_bytes() if isinstance(model, str) else model
         self._package = import_module(api.__package__)
         self.runtime = f"{PACKAGES[api.__package__]} {self._package.__version__}"
-        self.runtime += "" if xnnpack else " (builtin kernels)"
+        self.runtime += "" if xnnpack else f" ({'reference' if reference else 'builtin'} kernels)"
+        self.emulated = reference
         self.accelerator = settings.delegate and Path(settings.delegate).name
         resolvers = api.OpResolverType
         resolver = resolvers.AUTO if xnnpack else resolvers.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        resolver = resolvers.BUILTIN_REF if reference else resolver
         with quiet(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             self.interpreter = api.Interpreter(

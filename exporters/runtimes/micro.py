@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from edge8.exporters.runtimes import micro_trial
 from edge8.exporters.runtimes.placement import PlacedOp
 from edge8.exporters.runtimes.quiet import quiet
 from edge8.exporters.runtimes.session import Session
+from edge8.exporters.targets.micro import MICRO
+from edge8.exporters.tflite.arena import arena_bytes
 from edge8.exporters.tflite.reader import TfliteFile
 
 
@@ -29,15 +32,20 @@ class MicroSession(Session):
         if any(isinstance(size, str) for spec in specs for size in spec.shape):
             raise Edge8Error("TFLite Micro needs fixed shapes. Write the file with them.")
         self.inputs = [([*map(int, spec.shape)], spec.dtype) for spec in specs]
-        self.runtime, self._file = f"TFLite Micro {version('tflite-micro')}", file
+        self.runtime, self.file = f"TFLite Micro {version('tflite-micro')}", file
         self.arena_bytes, self._outputs = _try_apart(path, len(specs)), range(len(file.outputs))
         with quiet():
             self._interpreter = runtime.Interpreter.from_bytes(
                 file.content, arena_size=self.arena_bytes
             )
 
+    def device_arena(self, cpu: str | None, armclang: bool = False) -> int:
+        """With no core named, it suits each of them, and this machine too."""
+        cores = (replace(core, armclang=armclang) for core in MICRO.cores_named(cpu))
+        return max(0 if cpu else self.arena_bytes, *(arena_bytes(self.file, c) for c in cores))
+
     def placement(self) -> list[PlacedOp]:
-        return self._file.placement()
+        return self.file.placement()
 
     def bind(self, arrays: Sequence[Array]) -> Callable[[], list[Array]]:
         def run() -> list[Array]:

@@ -67,6 +67,9 @@ def _open_onnx(path: Path, name: str | None) -> Runner:
     if target.runtime == Runtime.QNN:
         target.require()
         session = QnnSession(path)
+    elif target.signed_activations and not session.random:
+        # Without VNNI this machine's sums would saturate, where an Arm processor's do not.
+        session = OrtSession(path, Settings(), {"session.x64quantprecision": "1"})
     return Runner(path, target, session, inputs, outputs, metadata)
 
 
@@ -83,5 +86,6 @@ def _open_tflite(path: Path, name: str | None) -> Runner:
         target.require()
         session: Session = MicroSession(path, file)
     else:
-        session = LiteSession(file.content, Settings(), xnnpack=target.runtime == Runtime.XNNPACK)
+        xnnpack, reference = (target.runtime == r for r in (Runtime.XNNPACK, Runtime.REFERENCE))
+        session = LiteSession(file.content, Settings(), xnnpack, reference=reference)
     return Runner(path, target, session, file.inputs, file.outputs, file.metadata)

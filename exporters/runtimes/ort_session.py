@@ -19,7 +19,7 @@ import numpy as np
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.runtimes.placement import PlacedOp, kernel_of
 from edge8.exporters.runtimes.quiet import quiet
-from edge8.exporters.runtimes.session import KernelTime, Session, Settings, repeat
+from edge8.exporters.runtimes.session import KernelTime, Session, Settings, made_up_inputs, repeat
 
 CPU, HEXAGON = "CPUExecutionProvider", "QNNExecutionProvider"
 # Left to itself, OpenVINO would choose the CPU.
@@ -107,7 +107,7 @@ class OrtSession(Session):
 
     def _profile(self, seconds: float | None) -> list[tuple[PlacedOp, float]]:
         """Each node that ran, with its median time, from ONNX Runtime's own profiler."""
-        feed = self._feed(self._arrays or self.made_up_inputs())
+        feed = self._feed(self._arrays or made_up_inputs(self.inputs))
         with tempfile.TemporaryDirectory() as folder:
             session = self._open(
                 enable_profiling=True, profile_file_prefix=str(Path(folder, "ops"))

@@ -100,13 +100,13 @@ class Runner:
 
     def run(self, feed: Feed) -> list[Array]:
         def run_batch(batch: Feed) -> dict[int, Array]:
-            results = self.session.bind(self._stored(batch))()
-            return {
-                slot.position: slot.decode(results[slot.position]) for slot in self.output_slots
-            }
+            return dict(enumerate(self.decoded(self.session.bind(self._stored(batch))())))
 
         with blamed_on(self.path, f"{self.runtime} cannot run it"):
             return [*in_batches(run_batch, self._checked(feed), self.inputs).values()]
+
+    def decoded(self, results: Sequence[Array]) -> list[Array]:
+        return [slot.decode(results[slot.position]) for slot in self.output_slots]
 
     def bind(self, feed: Feed) -> Callable[[], object]:
         """A call that runs the file on one batch, with every conversion done beforehand."""

@@ -64,20 +64,21 @@ class Session(ABC):
         """On the inputs that were bound last; nothing if the runtime has no profiler."""
         return []
 
-    def made_up_inputs(self, dynamic_size: int | None = None) -> list[Any]:
-        """Noise, or ones for indices and masks."""
-        random, arrays = np.random.default_rng(0), []
-        for shape, kind in self.inputs:
-            size = dynamic_size or (IMAGE_SIDE if len(shape) == 4 else LENGTH)
-            sizes = [(size if axis else 1) if n is None else n for axis, n in enumerate(shape)]
-            dtype = np.dtype(kind)
-            array: Any = random.random(sizes)
-            if dtype.kind in "iu" and dtype.itemsize <= 2:
-                array = random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, sizes)
-            elif dtype.kind != "f":
-                array = np.ones(sizes)
-            arrays.append(np.asarray(array, dtype))
-        return arrays
+
+def made_up_inputs(inputs: Sequence[tuple[Any, Any]], dynamic_size: int | None = None) -> list[Any]:
+    """For each shape and type: noise, or ones for indices and masks."""
+    random, arrays = np.random.default_rng(0), []
+    for shape, kind in inputs:
+        size = dynamic_size or (IMAGE_SIDE if len(shape) == 4 else LENGTH)
+        sizes = [(size if axis else 1) if n is None else n for axis, n in enumerate(shape)]
+        dtype = np.dtype(kind)
+        array: Any = random.random(sizes)
+        if dtype.kind in "iu" and dtype.itemsize <= 2:
+            array = random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, sizes)
+        elif dtype.kind != "f":
+            array = np.ones(sizes)
+        arrays.append(np.asarray(array, dtype))
+    return arrays
 
 
 def repeat(call: Callable[[], T], seconds: float) -> list[T]:

@@ -73,7 +73,7 @@ def configuration(target: Target, board: Board) -> tuple[str, str, str]:
         counts = ", ".join(map(str, npu.macs))
         raise Edge8Error(f"no {target.name} has {macs} MACs. Choose from: {counts}.")
     modes = {mode.lower(): mode for mode in npu.memory_modes}
-    wanted = (memory_mode or npu.memory_modes[0]).lower().replace("-", "_")
+    wanted = (memory_mode or npu.default_mode).lower().replace("-", "_")
     if wanted not in modes:
         raise Edge8Error(
             f"{target.name} has no memory mode {memory_mode!r}. "
@@ -84,12 +84,19 @@ def configuration(target: Target, board: Board) -> tuple[str, str, str]:
 
 def compile_for_ethos(path: Path, target: Target, board: Board, folder: Path) -> VelaResult:
     """Write `folder/STEM_vela.tflite`. To fit the board's RAM, Vela gives up the speed it must."""
-    fast, max_ram = ["--optimise", "Performance"], board.max_ram
-    for goal in (fast, [*fast, "--arena-cache-size", str(max_ram)], ["--optimise", "Size"]):
-        result = _compile(path, *configuration(target, board), goal, folder)
+    names, max_ram = configuration(target, board), board.max_ram
+    attempts: list[tuple[VelaResult, bytes]] = []
+    # The flag would lift a mode's own limit.
+    own = [1024 * int(size) for size in re.findall(r"(\d+)KB", names[2])]
+    fast, cache = ["--optimise", "Performance"], str(min([max_ram or 0, *own]))
+    for goal in (fast, [*fast, "--arena-cache-size", cache], ["--optimise", "Size"]):
+        result = _compile(path, *names, goal, folder)
         if max_ram is None or result.ram_bytes <= max_ram:
-            break
-    return result
+            return result
+        attempts.append((result, result.compiled.read_bytes()))
+    smallest, content = min(attempts, key=lambda attempt: attempt[0].ram_bytes)
+    smallest.compiled.write_bytes(content)
+    return smallest
 
 
 def _compile(

@@ -18,6 +18,8 @@ from edge8.exporters.targets.target import Ethos, Extra, LayerCost, Runtime, Tar
 
 SHARED_MODES = ("Shared_Sram", "Sram_Only")
 DEDICATED_MODES = ("Dedicated_Sram", *(f"Dedicated_Sram_{size}KB" for size in (256, 384, 512)))
+# Vela takes a plain Dedicated_Sram to be unlimited. This is what boards give the NPU.
+BOARD_CACHE = "Dedicated_Sram_384KB"
 SPELLINGS = (
     "softmax by parts", "patches as rows", "mean by columns", "mean by convolution",
     *TFLITE_SPELLINGS,
@@ -82,9 +84,9 @@ U85_FORMS = {
 ETHOS_U55 = Target(
     name="ethos-u55",
     description="Arm's Ethos-U55; integers only, compiled by Vela",
-    runtime=Runtime.BUILTIN,  # whose arithmetic the NPU follows
+    runtime=Runtime.REFERENCE,
     extra=Extra("ethos-u", "ethosu", "Arm's Vela compiler"),
-    npu=Ethos(128, (32, 64, 128, 256), "Ethos_U55_High_End_Embedded", SHARED_MODES),
+    npu=Ethos(128, (32, 64, 128, 256), "Ethos_U55_High_End_Embedded", "Shared_Sram", SHARED_MODES),
     layers=npu_layers(LayerCost(1 / 125, 0.0, 0.2, 0.95), LayerCost(1 / 24, 0.0, 0.1, 0.95), 2.0),
     narrow={
         **each(0.0, RESHAPES),
@@ -118,7 +120,7 @@ ETHOS_U65 = replace(
     ETHOS_U55,
     name="ethos-u65",
     description="Arm's Ethos-U65; integers only, compiled by Vela",
-    npu=Ethos(256, (256, 512), "Ethos_U65_High_End", DEDICATED_MODES + SHARED_MODES),
+    npu=Ethos(256, (256, 512), "Ethos_U65_High_End", BOARD_CACHE, DEDICATED_MODES + SHARED_MODES),
 )
 # Likewise on a U85-256, whose large tensors pass through DRAM.
 ETHOS_U85 = replace(
@@ -126,7 +128,11 @@ ETHOS_U85 = replace(
     name="ethos-u85",
     description="Arm's Ethos-U85; integers only, compiled by Vela",
     npu=Ethos(
-        256, (128, 256, 512, 1024, 2048), "Ethos_U85_SYS_DRAM_Low", DEDICATED_MODES + SHARED_MODES
+        256,
+        (128, 256, 512, 1024, 2048),
+        "Ethos_U85_SYS_DRAM_Low",
+        BOARD_CACHE,
+        DEDICATED_MODES + SHARED_MODES,
     ),
     layers=npu_layers(LayerCost(1 / 250, 0.2, 0.2, 0.3), LayerCost(1 / 64, 0.1, 0.1, 0.3), 2.0),
     narrow={

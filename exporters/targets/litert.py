@@ -68,6 +68,7 @@ LITERT = Target(
     narrow_forms=FORMS,
     conversion=0.035,
     call_time=1000.0,
+    node_time=100.0,
     spellings=TFLITE_SPELLINGS,
     rewrites=("split large depthwise",),
 )

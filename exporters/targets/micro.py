@@ -13,7 +13,7 @@ from edge8.exporters.targets.tables import (
     each,
     piece_costs,
 )
-from edge8.exporters.targets.target import Extra, LayerCost, Runtime, Target
+from edge8.exporters.targets.target import Cortex, Extra, LayerCost, Runtime, Target
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -33,8 +33,7 @@ MICRO_OPS = """
     VarHandle While ZerosLike
 """
 
-# Cortex-M cycles, estimated as ten for each nanosecond that Micro's kernels take on x86-64.
-# Its int8 sigmoid takes 570 and its hardswish 140, so a lookup serves for nearly everything.
+# Its int8 sigmoid and hardswish take hundreds of instructions, so a lookup serves for nearly all.
 FORMS = {"saturate": 0.0, "unit Elu kernel": 4.0, "clip": 31.0, "lookup": 33.0}
 WIDE_FORMS = {
     "clip": 32.0,
@@ -55,7 +54,6 @@ def _gather_limit(node: "ir.Node", bits: int) -> str | None:
     return "it looks up 16-bit values" if bits == 16 and x and indices else None
 
 
-# Estimates, in cycles of a Cortex-M with DSP instructions and CMSIS-NN.
 _MOVES = f"{COPIES} Pad MaxPool Max Min Where Cast SpaceToDepth GatherND"
 MICRO = Target(
     name="tflite-micro",
@@ -87,6 +85,8 @@ MICRO = Target(
     wide_forms=WIDE_FORMS,
     limits=dict.fromkeys(("Gather", "GatherND"), _gather_limit),
     kernel_limits=LIMITS,
+    cores={f"Cortex-M{number}": Cortex(helium=number > 50) for number in (4, 7, 33, 55, 85)},
+    node_time=1000.0,
     conversion=20.0,
     wide_bits=16,
     integer_boundary=True,

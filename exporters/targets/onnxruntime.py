@@ -1,5 +1,7 @@
 """ONNX Runtime's CPU provider, on which a wide node runs in float."""
 
+from dataclasses import replace
+
 from edge8.exporters.plan.formats import INT8, INT8_TO_FLOAT, SYMMETRIC_DYNAMIC
 from edge8.exporters.targets.tables import COPIES, RESHAPES, each, in_float
 from edge8.exporters.targets.target import LayerCost, Runtime, Target
@@ -58,6 +60,14 @@ ONNXRUNTIME = Target(
     narrow_forms=FORMS,
     conversion=0.1,
     call_time=3000.0,
+    node_time=700.0,
     saturating_pairs=True,
     rewrites=("keep norms apart", "pad depthwise channels"),
+)
+ONNXRUNTIME_ARM = replace(
+    ONNXRUNTIME,
+    name="onnxruntime-arm",
+    description="ONNX Runtime on Arm processors, and its XNNPACK provider; signed activations",
+    saturating_pairs=False,
+    signed_activations=True,
 )

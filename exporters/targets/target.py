@@ -1,17 +1,20 @@
 """Targets as data: which ops run in which types, at what cost, under which constraints.
 
-Costs are nanoseconds on one x86-64 core with AVX-512 VNNI, or cycles on an NPU. Only their
-ratios within a target matter. Choices read these tables and never a clock, so they repeat.
+Costs are nanoseconds on one core, instructions on a Cortex-M, or cycles on an NPU. A target's file
+has the usual values, from which a fit to measurements starts; `costs.py` reads the fitted ones.
+Choices read these tables and never a clock, so they repeat.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from enum import Enum, auto
+from functools import cached_property
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.plan.formats import FLOAT, INT16, Kernel
+from edge8.exporters.targets.costs import shipped_rates
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -26,6 +29,7 @@ class Runtime(Enum):
     QNN = auto()
     XNNPACK = auto()
     BUILTIN = auto()  # LiteRT's own kernels
+    REFERENCE = auto()  # its plain and slow ones, against which Arm tests Vela
     MICRO = auto()
 
 
@@ -48,11 +52,12 @@ class Extra:
 
 @dataclass(frozen=True)
 class Ethos:
-    """`system` is a section of Vela's Arm/vela.ini. The first memory mode is the default."""
+    """`system` and the memory modes are sections of Vela's Arm/vela.ini."""
 
     default_macs: int
     macs: tuple[int, ...]
     system: str
+    default_mode: str
     memory_modes: tuple[str, ...]
 
 
@@ -95,6 +100,14 @@ class LayerCost:
 
 
 LayerCosts = Mapping[str, Mapping[Kernel, LayerCost]]
+# Amounts by kind, such as "depthwise/int8/mac" or "narrow/Mul". A variant of a kind, as in
+# "narrow/Mul: broadcast", costs the same unless it has been measured.
+Work = Mapping[str, float]
+
+
+def layer_kind(kind: str, kernel: Kernel, unit: str) -> str:
+    """A float kernel takes as long with int8 weights, which are expanded as the file loads."""
+    return f"{kind}/{replace(kernel, weights=None).name}/{unit}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,11 +131,16 @@ class Target:
     kernel_limits: Mapping[str, tuple[KernelLimit, ...]] = field(default_factory=dict)
     conversion: float = 0.1
     call_time: float = 0.0  # what a run takes whatever the file
+    node_time: float = 0.0  # and what each op takes whatever its size
+    measured: Work | None = None  # the user's own costs, in place of the shipped ones
     wide_bits: int | None = None
     # Whether it is a small device, which has no float even at the boundary.
     integer_boundary: bool = False
     extra: Extra | None = None
     npu: Ethos | None = None
+    cores: Mapping[str, Cortex] = field(default_factory=dict)
+    # On x86, ONNX Runtime finds its integer kernels only for unsigned activations.
+    signed_activations: bool = False
     # The significant bits that the hardware keeps of a layer's requantisation factor, if few.
     multiplier_bits: int | None = None
     # Without VNNI, x86 adds pairs of uint8 × int8 products in 16 bits, which can saturate.
@@ -148,6 +166,44 @@ class Target:
     @property
     def wide_kernel(self) -> Kernel:
         return INT16 if self.wide_bits else FLOAT
+
+    @cached_property
+    def usual_rates(self) -> Work:
+        tables = ("narrow", "wide", "narrow_forms", "wide_forms")
+        return {
+            **{f"{table}/{op}": x for table in tables for op, x in getattr(self, table).items()},
+            **{
+                layer_kind(kind, kernel, unit): rate
+                for kind, costs in self.layers.items()
+                for kernel, cost in costs.items()
+                for unit, rate in asdict(cost).items()
+            },
+            "conversion": self.conversion,
+            "call": self.call_time,
+            "node": self.node_time,
+        }
+
+    def usual_rate(self, kind: str) -> float:
+        return self.usual_rates[kind.partition(":")[0]]
+
+    def rate(self, kind: str) -> float:
+        rates = self.measured or shipped_rates(self.name)
+        return rates.get(kind, rates.get(kind.partition(":")[0], self.usual_rate(kind)))
+
+    def time(self, work: Work) -> float:
+        return sum(amount * self.rate(kind) for kind, amount in work.items())
+
+    def on_core(self, cpu: str | None) -> Self:
+        helium = cpu and self.cores and self.cores_named(cpu)[0].helium
+        return replace(self, measured=shipped_rates(f"{self.name} with Helium")) if helium else self
+
+    def cores_named(self, cpu: str | None) -> list[Cortex]:
+        """All of them, if none is named."""
+        if cpu is None:
+            return [*dict.fromkeys(self.cores.values())]
+        if (name := "Cortex-" + cpu.upper().removeprefix("CORTEX").lstrip("-_ ")) not in self.cores:
+            raise Edge8Error(f"--cpu is {cpu!r}. Choose from: {', '.join(self.cores)}.")
+        return [self.cores[name]]
 
     def objection(self, node: "ir.Node", bits: int | None) -> str | None:
         check = self.limits.get(node.op_type)

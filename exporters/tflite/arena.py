@@ -9,9 +9,9 @@ from edge8.exporters.tflite.calls import FileOp
 from edge8.exporters.tflite.reader import TfliteFile
 
 # The bytes that the interpreter keeps for itself, and for each of these.
-BASE, OP, TENSOR, PORT, SCRATCH = 148, 32, 12, 64, 4
+BASE, OP, TENSOR, PORT, SCRATCH = 164, 32, 12, 64, 4
 # While it plans, it borrows for each tensor, each one to be placed, and each scratch buffer.
-PLANNING_BASE, PLANNING_TENSOR, PLANNING_BUFFER, PLANNING_SCRATCH = 144, 24, 40, 36
+PLANNING_BASE, PLANNING_TENSOR, PLANNING_BUFFER, PLANNING_SCRATCH = 176, 24, 40, 36
 # While it prepares an op, it borrows for each operand and for each of its scales.
 PREPARING_TENSOR, PREPARING_SCALE = 52, 4
 

@@ -26,8 +26,12 @@ extern "C" {{
 extern const unsigned char {symbol}[{size}];
 #define {macro}_SIZE {size}
 
-/* An estimate: check it on the device with arena_used_bytes(). Align the arena to 16 bytes. */
+/* For {cpu}, with CMSIS-NN's scratch buffers. Align the arena to 16 bytes. */
+#ifndef __ARMCC_VERSION
 #define {macro}_ARENA_SIZE {arena}
+#else
+#define {macro}_ARENA_SIZE {armclang_arena}
+#endif
 
 /* For a tflite::MicroMutableOpResolver<{macro}_OP_COUNT>. */
 #define {macro}_OP_COUNT {op_count}
@@ -58,11 +62,10 @@ const unsigned char {symbol}[{size}] = {{
 """
 
 
-def write_c_array(path: Path, folder: Path, arena_bytes: int) -> tuple[Path, Path]:
-    """Write `NAME_model.h` and `NAME_model.c`, and return their paths.
-
-    `arena_bytes` is a `MicroSession`'s, or for a compiled Ethos-U file its `VelaResult`'s.
-    """
+def write_c_array(
+    path: Path, folder: Path, arenas: tuple[int, int], cpu: str | None = None
+) -> tuple[Path, Path]:
+    """Write `NAME_model.h` and `NAME_model.c`. The second arena is for Arm's own compiler."""
     with blamed_on(path, "it cannot be read"):
         file = TfliteFile(path.read_bytes())
         file.check_fits_micro()
@@ -78,7 +81,9 @@ def write_c_array(path: Path, folder: Path, arena_bytes: int) -> tuple[Path, Pat
         symbol=symbol,
         macro=macro,
         size=size,
-        arena=arena_bytes,
+        arena=arenas[0],
+        armclang_arena=arenas[1],
+        cpu="a Cortex-M" + re.sub(r"\D", "", cpu) if cpu else "any Cortex-M",
         op_count=len(methods),
         registrations="".join(f"    (resolver).{method}(); \\\n" for method in methods),
         boundary="\n".join(boundary),

@@ -25,7 +25,10 @@ OPTIONS = {
 def align(out: Builder, operands: Sequence[Stored]) -> tuple[list[Stored], Stored]:
     """Store broadcasting operands in the order of the largest. Also give the result's form."""
     shape = np.broadcast_shapes(*(x.shape for x in operands))
-    padded = [out.reshape(x, (1,) * (len(shape) - x.rank) + x.shape) for x in operands]
+    padded = [
+        out.reshape(x, (1,) * (len(shape) - x.rank) + x.shape) if x.rank < len(shape) else x
+        for x in operands
+    ]
     leader = max(padded, key=lambda x: (x.data is None, math.prod(x.shape)))
     return [out.arrange(x, leader.order) for x in padded], replace(leader, shape=shape)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from edge8.exporters.boundary import Feed
+from edge8.exporters.plan.plan import Plan
 from edge8.exporters.runtimes.micro import MicroSession
 from edge8.exporters.runtimes.placement import PlacedOp
 from edge8.exporters.runtimes.runner import Runner
@@ -59,11 +60,12 @@ def npu_of(vela: VelaResult) -> NpuReport:
     return NpuReport(configuration, vela.cycles, vela.sram_bytes, vela.layers, vela.cpu_ops)
 
 
-def memory_of(file: VelaResult | Runner) -> tuple[int | None, int]:
+def memory_of(file: VelaResult | Runner, plan: Plan | None) -> tuple[int | None, int]:
     """The bytes of RAM, where those are known, and of flash."""
     if isinstance(file, VelaResult):
         return file.ram_bytes, file.flash_bytes
-    arena = file.session.arena_bytes if isinstance(file.session, MicroSession) else None
+    cpu = plan.board.cpu if plan else None
+    arena = file.session.device_arena(cpu) if isinstance(file.session, MicroSession) else None
     return arena, file.path.stat().st_size
 
 

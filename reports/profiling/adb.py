@@ -5,13 +5,16 @@ import secrets
 import shlex
 import shutil
 import subprocess
+import tempfile
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 
+import numpy as np
+
 from edge8.exporters.errors import Edge8Error, blamed_on
-from edge8.exporters.runtimes.session import KernelTime, Settings
+from edge8.exporters.runtimes.session import KernelTime, Settings, made_up_inputs
 from edge8.exporters.tflite.reader import TfliteFile
 from edge8.reports.profiling.benchmark_log import BenchmarkLog
 from edge8.reports.profiling.device import Device
@@ -63,6 +66,11 @@ class AdbDevice(Device):
     def profile(self, items: list[Item], settings: Settings) -> Profile:
         if settings.dynamic_size:
             raise Edge8Error("over adb a file runs at its stored shapes. Drop --dynamic-size.")
+        if odd := [text for pair in settings.options.items() for text in pair if {*":;"} & {*text}]:
+            raise Edge8Error(
+                f"benchmark_model would drop the option with {odd[0]!r}, as it splits options at "
+                "colons and semicolons. Write it without them."
+            )
         self.check()
         folder = f"{SCRATCH}/edge8-{secrets.token_hex(8)}"
         try:
@@ -94,9 +102,29 @@ class AdbDevice(Device):
             flags.append(f"--external_delegate_options={options}")
         # Beside a delegate XNNPACK stays off, so that the op profile shows what is on the CPU.
         flags.append(f"--use_xnnpack={'false' if settings.delegate else 'true'}")
-        for index, item in enumerate(items):
-            self._call("push", str(Path(item.path).absolute()), f"{folder}/{index}.tflite")
-        return [[tool, f"--graph={folder}/{index}.tflite", *flags] for index in range(len(items))]
+        return [[tool, *self._push(item, f"{folder}/{i}"), *flags] for i, item in enumerate(items)]
+
+    def _push(self, item: Item, stem: str) -> list[str]:
+        """Left to itself, benchmark_model would make up indices that lie outside their tables."""
+        self._call("push", str(Path(item.path).absolute()), f"{stem}.tflite")
+        with blamed_on(item.label, "it cannot be read"):
+            specs = [slot.stored for slot in TfliteFile(Path(item.path).read_bytes()).inputs]
+        shapes = [[n if isinstance(n, int) else 1 for n in spec.shape] for spec in specs]
+        inputs = [(shape, spec.dtype) for shape, spec in zip(shapes, specs, strict=True)]
+        arrays = np.load(item.inputs).values() if item.inputs else made_up_inputs(inputs)
+        # It takes inputs by position, and splits their names at commas and colons.
+        named = {f"input{i}": array for i, array in enumerate(arrays)}
+        with tempfile.TemporaryDirectory(prefix="edge8-") as scratch:
+            for name, array in named.items():
+                array.tofile(path := Path(scratch, name))
+                self._call("push", str(path), f"{stem}.{name}")
+        sizes = (",".join(map(str, array.shape or [1])) for array in named.values())
+        return [
+            f"--graph={stem}.tflite",
+            f"--input_layer={','.join(named)}",
+            f"--input_layer_shape={':'.join(sizes)}",
+            f"--input_layer_value_files={','.join(f'{name}:{stem}.{name}' for name in named)}",
+        ]
 
     def _benchmark(self, item: Item, command: list[str], flags: tuple[str, ...]) -> BenchmarkLog:
         with blamed_on(item.label, "benchmark_model's output cannot be read"):
@@ -142,7 +170,7 @@ class AdbDevice(Device):
                 replace(op, delegated=taken and i not in on_cpu) for i, op in enumerate(placed)
             ],
             ops=ops,
-            notes=["Each timed run is in a process of its own, on benchmark_model's random input."],
+            notes=["Each timed run is in a process of its own."],
         )
 
     def _machine(self) -> Machine:

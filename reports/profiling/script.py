@@ -7,6 +7,8 @@ memory are its own, and so that a runtime's crash becomes a message.
 
 from __future__ import annotations
 
+import base64
+import io
 import json
 import os
 import subprocess
@@ -29,13 +31,14 @@ from edge8.exporters.runtimes.ort_session import (
     qnn_is_emulated,
 )
 from edge8.exporters.runtimes.quiet import quiet
-from edge8.exporters.runtimes.session import Session, Settings, milliseconds
+from edge8.exporters.runtimes.session import Session, Settings, made_up_inputs, milliseconds
 from edge8.reports.profiling.item import Item
 from edge8.reports.profiling.machine import peak_memory_mb, ran_on, this_machine
 from edge8.reports.profiling.rounds import interleave
 
 MARKER = "edge8-script:"
 OP_SHARE = 0.2  # of the time for latency, spent on each file's ops
+LOADED_AT_ONCE = 16
 TIMED_ALONE = "Ops were timed one at a time, without fusion, so their times need not add up."
 NOT_INSIDE = "The delegate gives no time per op: only ops that are left on the CPU are listed."
 
@@ -66,7 +69,7 @@ class Loaded:
                 self.arrays = list(stored.values())
         else:
             specs = self.session.inputs
-            self.arrays = self.session.made_up_inputs(settings.dynamic_size)
+            self.arrays = made_up_inputs(specs, settings.dynamic_size)
             if not settings.dynamic_size and any(None in shape[1:] for shape, _ in specs):
                 shapes = ", ".join(str(list(array.shape)) for array in self.arrays)
                 guess = f"Dynamic axes were guessed, giving {shapes}: set them with --dynamic-size."
@@ -139,6 +142,31 @@ def whole_profile(items: list[Item], settings: Settings) -> dict[str, Any]:
     }
 
 
+def outputs(items: list[Item], settings: Settings) -> list[str]:
+    """Of one file on each item's inputs, as .npz files in base 64."""
+    session, answers = Loaded(items[0], settings).session, []
+    for item in items:
+        with (
+            np.load(str(item.inputs)) as stored,
+            blamed_on(item.label, "the runtime cannot run it"),
+        ):
+            np.savez(archive := io.BytesIO(), *session.bind(list(stored.values()))())
+        answers.append(base64.b64encode(archive.getvalue()).decode())
+    return answers
+
+
+def times(items: list[Item], settings: Settings) -> dict[str, Any]:
+    """Each file's milliseconds. Few are loaded at once, as a board has little memory."""
+    ms, runtimes = list[float](), list[str]()
+    for start in range(0, len(items), LOADED_AT_ONCE):
+        loaded = [Loaded(item, settings) for item in items[start : start + LOADED_AT_ONCE]]
+        seconds = settings.seconds * len(loaded) / len(items)
+        # Other work on the machine can only add time.
+        ms += np.percentile(interleave([x.call for x in loaded], seconds), 20, axis=0).tolist()
+        runtimes += [x.session.runtime for x in loaded]
+    return {"processor": this_machine().processor, "runtimes": runtimes, "ms": ms}
+
+
 def apart(task: str, item: Item, settings: Settings) -> Any:
     """Do a task in a process of its own."""
     command = [sys.executable, sys.argv[0], task, "-"]
@@ -178,8 +206,8 @@ def main() -> None:
     answer: dict[str, object]
     try:
         with quiet():
-            if task == "whole_profile":
-                answer = {"result": whole_profile(items, settings)}
+            if whole := {t.__name__: t for t in (whole_profile, outputs, times)}.get(task):
+                answer = {"result": whole(items, settings)}
             else:
                 answer = {"result": {s.__name__: s for s in steps}[task](items[0], settings)}
     except Edge8Error as fault:

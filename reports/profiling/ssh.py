@@ -9,13 +9,13 @@ import tempfile
 from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from edge8.exporters.errors import Edge8Error, blamed_on
 from edge8.exporters.runtimes.session import Settings
 from edge8.reports.profiling.bundle import script_archive
-from edge8.reports.profiling.device import Device
+from edge8.reports.profiling.device import ScriptedDevice
 from edge8.reports.profiling.item import Item
-from edge8.reports.profiling.results import Profile
 from edge8.reports.profiling.script import answer_of, job_json, last_words
 
 # ssh may put the user and the host into a ProxyCommand, so they hold nothing that a shell reads.
@@ -28,7 +28,7 @@ SSH_FAILED, NOT_FOUND = 255, 127
 READY = "import sys, numpy; sys.exit(sys.version_info < (3, 9) and sys.version)"
 
 
-class SshDevice(Device):
+class SshDevice(ScriptedDevice):
     """`python` is the board's interpreter: a command, or a path from the root or from home."""
 
     def __init__(self, address: str, python: str | None = None) -> None:
@@ -52,17 +52,17 @@ class SshDevice(Device):
                 f"({last_words(done)}). Install that, or name another with --python."
             )
 
-    def profile(self, items: list[Item], settings: Settings) -> Profile:
+    def ask(self, task: str, items: list[Item], settings: Settings) -> Any:
         with tempfile.TemporaryDirectory(prefix="edge8-") as folder:
-            done = self._exchange(_parcel(items, settings, Path(folder)))
+            done = self._exchange(task, _parcel(items, settings, Path(folder)))
         self._raise_if_unreached(done)
         with blamed_on(self.address, "its answer cannot be read"):
-            return Profile.of(self.address, answer_of(done, "the script"))
+            return answer_of(done, "the script")
 
     def _command(self, code: str) -> list[str]:
         return [*self._ssh, shlex.join([self._python, "-c", code])]
 
-    def _exchange(self, parcel: dict[str, Path]) -> subprocess.CompletedProcess[bytes]:
+    def _exchange(self, task: str, parcel: dict[str, Path]) -> subprocess.CompletedProcess[bytes]:
         receiver = (files(__package__) / "ssh_receiver.py").read_bytes()
         command = self._command(f"import sys; exec(sys.stdin.buffer.read({len(receiver)}))")
         sizes = {name: path.stat().st_size for name, path in parcel.items()}
@@ -71,7 +71,7 @@ class SshDevice(Device):
             assert ssh.stdin
             try:
                 with suppress(BrokenPipeError):  # ssh's own message says why
-                    ssh.stdin.write(receiver + json.dumps(sizes).encode() + b"\n")
+                    ssh.stdin.write(receiver + json.dumps([task, sizes]).encode() + b"\n")
                     for path in parcel.values():
                         with path.open("rb") as file:
                             shutil.copyfileobj(file, ssh.stdin)
@@ -101,11 +101,11 @@ class SshDevice(Device):
 def _parcel(items: list[Item], settings: Settings, folder: Path) -> dict[str, Path]:
     """What to send, by its name on the board. The models' own names are only labels there."""
     parcel = {name: folder / name for name in ("script.pyz", "job.json")}
-    sent = []
+    sent, places = [], {item.path: index for index, item in enumerate(items)}
     for index, item in enumerate(items):
-        path = Path(item.path)
-        model, inputs = f"{index}/edge8-model{path.suffix}", item.inputs and f"{index}.npz"
-        parcel |= {f"{index}/{name}": path.parent / name for name in _weight_files(path)}
+        path, place = Path(item.path), places[item.path]
+        model, inputs = f"{place}/edge8-model{path.suffix}", item.inputs and f"{index}.npz"
+        parcel |= {f"{place}/{name}": path.parent / name for name in _weight_files(path)}
         parcel[model] = path
         if item.inputs and inputs:
             parcel[inputs] = Path(item.inputs)

@@ -1,8 +1,8 @@
 """The far end of an ssh profile: receive files, run the script on them, and leave nothing behind.
 
-This source arrives on standard input. After it comes a line of JSON that gives each file's name
-and size, then their bytes. The sender holds the input open until it has its answer, so its end
-means that the connection is lost or the user has given up. It suits Python 3.9.
+This source arrives on standard input. After it comes a line of JSON with the task and each file's
+name and size, then their bytes. The sender holds the input open until it has its answer, so its
+end means that the connection is lost or the user has given up. It suits Python 3.9.
 """
 
 import json
@@ -18,8 +18,8 @@ from pathlib import Path
 CHUNK = 2**20
 
 
-def receive(folder: Path) -> None:
-    for name, size in json.loads(sys.stdin.buffer.readline()).items():
+def receive(folder: Path, sizes: dict[str, int]) -> None:
+    for name, size in sizes.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         with (folder / name).open("wb") as file:
             while file.tell() < size:
@@ -27,10 +27,10 @@ def receive(folder: Path) -> None:
                 file.write(chunk or sys.exit("The copy was cut short."))
 
 
-def run_script(folder: Path) -> int:
+def run_script(folder: Path, task: str) -> int:
     # It starts in the home folder, so that a delegate's path means what it does at a login.
     script = subprocess.Popen(
-        [sys.executable, str(folder / "script.pyz"), "whole_profile", str(folder / "job.json")],
+        [sys.executable, str(folder / "script.pyz"), task, str(folder / "job.json")],
         stdin=subprocess.DEVNULL,
         env={**os.environ, "TMPDIR": str(folder)},
         start_new_session=True,
@@ -54,12 +54,13 @@ def run_script(folder: Path) -> int:
 def main() -> int:
     for number in (signal.SIGHUP, signal.SIGTERM):
         signal.signal(number, lambda *_: sys.exit("Stopped by a signal."))
+    task, sizes = json.loads(sys.stdin.buffer.readline())
     with tempfile.TemporaryDirectory(prefix="edge8-") as folder:
         try:
-            receive(Path(folder))
+            receive(Path(folder), sizes)
         except OSError as fault:
             sys.exit(f"Cannot copy the files to {folder}: {fault.strerror}. Make room there.")
-        return run_script(Path(folder))
+        return run_script(Path(folder), task)
 
 
 if __name__ == "__main__":

@@ -122,6 +122,12 @@ def figures(report: Results, file: FileReport) -> Iterator[Figure]:
     yield from accuracy_figures(report, file)
     yield from speed_figures(file.speed)
     yield from speed_figures(file.device, "device ")
+    if there := file.device_outputs:
+        word = "identical" if there.identical else "match" if there.match else "differ"
+        detail = f"{db(there.sqnr)} there and {db(there.host_sqnr)} here"
+        yield Figure("device outputs", word, f"{detail}, on {counted(there.samples, 'sample')}")
+    if file.estimated_instructions:
+        yield Figure("instructions", f"{file.estimated_instructions:,}", "estimate")
     if file.size is not None:
         yield Figure("size", size(file.size), f"{file.size / report.reference.size:.0%} of float")
     if file.npu:

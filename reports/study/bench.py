@@ -110,7 +110,9 @@ class Bench:
             opset_imports={"": 21, DOMAIN: 1},
         )
         # Unsigned codes are what ONNX files hold inside, so no conversion is measured.
-        unsigned = frozenset(boundary if target.suffix == ".onnx" else ())
+        unsigned = frozenset(
+            boundary if target.suffix == ".onnx" and not target.signed_activations else ()
+        )
         return Plan(
             Program.of(ir.Model(graph, ir_version=10)), target, choices, {}, boundary, unsigned
         )

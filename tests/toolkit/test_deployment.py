@@ -1,7 +1,5 @@
 """`quantize` for devices: compiled files, memory budgets, raw pixels and other runtimes."""
 
-import os
-import subprocess
 from functools import partial
 
 import numpy as np
@@ -9,7 +7,7 @@ import onnxruntime
 import pytest
 import torch
 from ai_edge_litert.interpreter import Interpreter
-from device_cases import Case, Encoder, normal, sentences, sqnr
+from device_cases import Case, normal, sqnr
 from torch import nn
 
 import edge8
@@ -135,6 +133,8 @@ def test_raw_pixels_before_a_float_layer_are_not_taken_for_drift():
         ("ethos-u55", {"hardware": Hardware(memory_mode="Dedicated_Sram")}, "Shared_Sram"),
         ("ethos-u65", {"hardware": Hardware(on="ssh://board")}, "--delegate"),
         ("tflite-micro", {"hardware": Hardware(on="ssh://board")}, "firmware"),
+        ("litert", {"hardware": Hardware(cpu="M4")}, "describes a Cortex-M"),
+        ("tflite-micro", {"hardware": Hardware(cpu="M0")}, "Cortex-M4, Cortex-M7"),
         ("litert", {"hardware": Hardware(delegate="libvx.so")}, "Add --on"),
     ],
 )
@@ -149,34 +149,29 @@ def test_a_device_adds_its_latency_and_a_file_that_it_cannot_time_is_kept(monkey
     result = quantize(["litert", "tflite-micro"], hardware=Hardware(on="ssh://board"))
     lite, micro = result.report.files
     assert lite.device.p50 > 0 and lite.device.speedup
+    assert lite.device_outputs.identical and "device outputs" in str(result.report)
     assert micro.device is None and "was not timed" in micro.notes[-1]
     assert result.files["tflite-micro"].is_file()
 
 
-OLD_RUNTIME = """
-import sys, numpy as np
-from tflite_runtime.interpreter import Interpreter
-interpreter = Interpreter(sys.argv[1])
-interpreter.allocate_tensors()
-for detail, array in zip(interpreter.get_input_details(), np.load(sys.argv[2]).values()):
-    interpreter.set_tensor(detail["index"], array)
-interpreter.invoke()
-np.save(sys.argv[3], interpreter.get_tensor(interpreter.get_output_details()[0]["index"]))
-"""
+def test_a_device_that_computes_otherwise_makes_the_file_poor(monkeypatch):
+    class Faulty(ThisMachine):
+        def outputs(self, *arguments):
+            return [[y * 0.8 for y in results] for results in super().outputs(*arguments)]
+
+    monkeypatch.setattr(deployment, "find_device", lambda *_: Faulty())
+    monkeypatch.setattr(deployment, "Settings", partial(Settings, seconds=0.05))
+    report = quantize("onnxruntime", hardware=Hardware(on="ssh://board")).report
+    assert report.files[0].verdict == "poor"
+    assert report.files[0].device_outputs.sqnr == pytest.approx(14, abs=0.3)
 
 
-@pytest.mark.parametrize("name", ["SiLU", "Hardswish", "GELU", "Mish", "encoder"])
-def test_tflite_runtime_2_14_runs_its_files(name, tmp_path):
-    if not (python := os.environ.get("EDGE8_TFLITE_RUNTIME_PYTHON")):
-        pytest.skip("EDGE8_TFLITE_RUNTIME_PYTHON names no Python that has tflite-runtime")
-    torch.manual_seed(0)
-    if name == "encoder":
-        case = Case(Encoder("mask by selection"), **sentences())
-    else:
-        case = Case(cnn(getattr(nn, name)), input=IMAGES)
-    inputs, output = tmp_path / "inputs.npz", tmp_path / "output.npy"
-    for position in (0, -1):
-        path = case.write("tflite-runtime", tmp_path, position)
-        np.savez(inputs, *open_file(path).stored_inputs(case.pipeline.example))
-        subprocess.run([python, "-c", OLD_RUNTIME, path, inputs, output], check=True)
-        assert sqnr(case.expected(case.pipeline.example), np.load(output)) > 25
+def test_ram_never_lifts_a_modes_own_limit(tmp_path):
+    path = Case(cnn(), input=normal(4, 3, 160, 160)).write("ethos-u65", tmp_path, 0)
+    compiled = partial(compile_for_ethos, path, TARGETS["ethos-u65"], folder=tmp_path)
+    default = compiled(Board())
+    assert default.sram_bytes <= 384 * 1024 < compiled(Board(None, "Dedicated_Sram")).sram_bytes
+    assert compiled(Board(max_ram=default.ram_bytes - 1)).sram_bytes <= 384 * 1024
+    smallest = compiled(Board(max_ram=1000))
+    assert smallest.ram_bytes <= default.ram_bytes
+    assert smallest.compiled.stat().st_size == smallest.flash_bytes

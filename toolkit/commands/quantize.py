@@ -67,6 +67,12 @@ def quantize(
     memory_mode: Annotated[
         str | None, typer.Option(metavar="NAME", help="Vela's memory mode, such as Sram_Only.")
     ] = None,
+    cpu: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The Cortex-M: M4, M7, M33, M55 or M85.")
+    ] = None,
+    costs: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Plan with a table from edge8 costs.")
+    ] = None,
     on: On = None,
     python: Python = None,
     benchmark_model: BenchmarkModel = None,
@@ -109,7 +115,7 @@ def quantize(
         precision=precision,
         effort=effort,
         io=io,
-        hardware=Hardware(macs, memory_mode, on, python, benchmark_model, delegate),
+        hardware=Hardware(macs, memory_mode, on, python, benchmark_model, delegate, cpu, costs),
         assume_vnni=assume_vnni,
         seed=seed,
         device=device,

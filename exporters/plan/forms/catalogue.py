@@ -51,10 +51,9 @@ FORMS: dict[str, FormBuilder] = {
 
 @dataclass(frozen=True)
 class Offer:
-    """A form, its time for each element, and its worst error before rounding, in output steps."""
+    """A form, and its worst error before rounding, in output steps."""
 
     form: Form
-    time: float
     error: float
 
 
@@ -70,7 +69,7 @@ def offers(
             continue
         error = deviation(steps, function, reads, writes)
         if not found or error < 0.9 * found[-1].error:
-            found.append(Offer(Form(name, steps), times[name], error))
+            found.append(Offer(Form(name, steps), error))
         if error <= NEGLIGIBLE[writes.bits]:
             break
     usable = [offer for offer in found if offer.error < UNUSABLE[writes.bits]]

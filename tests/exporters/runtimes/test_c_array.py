@@ -37,7 +37,7 @@ def test_the_source_compiles_and_holds_the_file(tmp_path, compiler):
     if not shutil.which(compiler[0]):
         pytest.skip(f"needs {compiler[0]}")
     path = int8_tflite(tmp_path / "8-bit (net).tflite", name=NAME)
-    _, source = write_c_array(path, tmp_path, arena_bytes=2048)
+    _, source = write_c_array(path, tmp_path, (2048, 4096))
     (tmp_path / "main.c").write_text(PROGRAM)
     flags = ["-Wall", "-Wextra", "-Werror", "-pedantic", "-o", "program"]
     subprocess.run([*compiler, *flags, "main.c", source], cwd=tmp_path, check=True)
@@ -50,5 +50,5 @@ def test_the_source_compiles_and_holds_the_file(tmp_path, compiler):
 
 def test_an_op_that_micro_lacks_is_refused(tmp_path):
     with pytest.raises(Edge8Error, match="no kernel for GELU"):
-        write_c_array(int8_tflite(tmp_path / "a.tflite", "GELU"), tmp_path / "c", 2048)
+        write_c_array(int8_tflite(tmp_path / "a.tflite", "GELU"), tmp_path / "c", (2048, 2048))
     assert not (tmp_path / "c").exists()

@@ -94,7 +94,7 @@ def test_affordable_samples(seconds, samples):
     [
         ("ethos-u55", None, None, ("ethos-u55-128", "Shared_Sram")),
         ("ethos-u65", 512, "sram-only", ("ethos-u65-512", "Sram_Only")),
-        ("ethos-u85", None, None, ("ethos-u85-256", "Dedicated_Sram")),
+        ("ethos-u85", None, None, ("ethos-u85-256", "Dedicated_Sram_384KB")),
     ],
 )
 def test_vela_compiles_onto_the_npu(tmp_path, target, macs, mode, expected):

@@ -3,10 +3,12 @@
 import os
 import sys
 
+import numpy as np
 import pytest
-from runtime_files import float_onnx, int8_tflite
+from runtime_files import Tflite, float_onnx, images, int8_tflite
 
 from edge8.exporters.errors import Edge8Error
+from edge8.exporters.runtimes.open import open_file
 from edge8.exporters.runtimes.session import Settings
 from edge8.reports.profiling.benchmark_log import BenchmarkLog
 from edge8.reports.profiling.devices import find_device, profile_files
@@ -29,6 +31,7 @@ case $1 in *ct.model) echo Phone ;; *soc*) echo Chip ;; *release) echo 15 ;; *) 
 """
 BENCHMARK = r"""#!/bin/sh
 printf '%s\n' "$@" >> "$PHONE/../arguments"
+case $4 in *files=*) cp "${4##*:}" "$PHONE/../input" ;; esac
 grep -q TFL3 "${1#--graph=}" || { echo "ERROR: Failed to load model" >&2; exit 1; }
 case $1 in *0.tflite) us=1.2e+06 ;; *) us=300000 ;; esac
 echo "INFO: Inference timings in us: Init: 2500, First inference: 1500000, \
@@ -94,6 +97,28 @@ def test_a_delegate_that_takes_part(phone, tmp_path):
     assert "--external_delegate_options=a:1;b:it's" in arguments
 
 
+def test_it_runs_on_the_users_sample_or_on_valid_indices(phone, tmp_path):
+    path, feed = int8_tflite(tmp_path / "a.tflite", "HARD_SWISH", name="a,b:0"), images(1)
+    feed = {"a,b:0": feed["image"].transpose(0, 2, 3, 1)}
+    device = find_device("adb", benchmark_model=tmp_path / "benchmark_model")
+    profile_files([path], device, Settings(seconds=0.01), feed)
+    (stored,) = open_file(path).stored_inputs(feed)
+    assert (tmp_path / "input").read_bytes() == stored.tobytes()
+    shape = f"--input_layer_shape={','.join(map(str, stored.shape))}"
+    assert {"--input_layer=input0", shape} <= {*(tmp_path / "arguments").read_text().split()}
+
+    file = Tflite()
+    ids, table = file.tensor("ids", [1, 8], "int32"), file.tensor("t", [2, 4], data=np.ones((2, 4)))
+    rows = file.op("GATHER", [table, ids], file.tensor("y", [1, 8, 4]))
+    profile(phone, [file.save(tmp_path / "b.tflite", [ids], [rows])])
+    assert np.fromfile(tmp_path / "input", "i4").tolist() == [1] * 8
+
+
+def test_an_option_that_the_tool_would_drop_is_refused(phone):
+    with pytest.raises(Edge8Error, match="would drop the option with 'npu:0'"):
+        profile(phone, delegate="vx.so", options={"device": "npu:0"})
+
+
 def test_a_silent_fallback_is_an_error(phone):
     with pytest.raises(Edge8Error, match="took no op"):
         profile(phone, delegate="absent.so")
@@ -101,7 +126,7 @@ def test_a_silent_fallback_is_an_error(phone):
 
 def test_a_failure_is_told_and_leaves_nothing(phone, tmp_path):
     (tmp_path / "bad.tflite").write_bytes(b"not a model")
-    with pytest.raises(Edge8Error, match=r"bad\.tflite: .*Failed to load model"):
+    with pytest.raises(Edge8Error, match=r"bad\.tflite: .*not a TFLite file"):
         profile(phone, [tmp_path / "bad.tflite"], on="adb")
     assert not list(phone.iterdir())
 

@@ -11,13 +11,14 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 from runtime_files import float_onnx, images, int8_tflite
 
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.runtimes.open import open_file
-from edge8.exporters.runtimes.session import Settings
+from edge8.exporters.runtimes.session import Settings, made_up_inputs
 from edge8.reports.profiling.devices import find_device, profile_files
 
 SSHD = shutil.which("sshd", path=f"{os.defpath}:/usr/sbin")
@@ -155,3 +156,12 @@ def test_a_board_with_only_tflite_runtime(board, tmp_path):
     assert (
         [op.op for op in file.ops] == [op.op for op in file.placement] == ["CONV_2D", "HARD_SWISH"]
     )
+
+
+def test_the_board_returns_its_outputs(board, tmp_path):
+    runner = open_file(int8_tflite(tmp_path / "a.tflite"))
+    inputs = [made_up_inputs(runner.session.inputs)]
+    inputs.append([inputs[0][0] // 2])
+    found = find_device("ssh://board", sys.executable).outputs(runner.path, inputs, QUICK)
+    np.testing.assert_array_equal(found, [runner.session.bind(arrays)() for arrays in inputs])
+    assert not np.array_equal(*found)
