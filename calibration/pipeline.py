@@ -108,8 +108,11 @@ class Pipeline:
         return other
 
     def frontier(self, target: Target) -> Frontier:
-        narrow = {name for name, bits in self._boundary(target).items() if bits == 8}
+        narrow = self.narrow_ports(target)
         return Frontier(self.statistics, target, self.keep_wide, self.request.only_int8, narrow)
+
+    def narrow_ports(self, target: Target) -> set[str]:
+        return {name for name, bits in self._boundary(target).items() if bits == 8}
 
     def draft(self, target: Target, assignment: Assignment) -> Plan:
         """The plan before its rewrites, as training takes it."""

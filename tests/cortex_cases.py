@@ -59,7 +59,7 @@ def written(build, shape, bits, path, **changes):
     module, x = seeded(build), normal(8, *shape)
     pipeline = pipeline_of(module, x)
     wide = [*pipeline.statistics.model.graph] if bits == 16 else []
-    chooser = Chooser(pipeline.statistics, MICRO, wide, False, ())
+    chooser = Chooser(pipeline.statistics, MICRO, wide, True, pipeline.narrow_ports(MICRO))
     plan = finish(pipeline.draft(MICRO, chooser.assign(1e9)), pipeline.example)
     write_file(replace(plan, target=replace(MICRO, **changes)), path)
     return module, x, path

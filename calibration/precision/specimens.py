@@ -148,7 +148,7 @@ def varied_plans(pipeline: Pipeline, target: Target) -> Iterator[tuple[Work, Pla
     third, seen = len(nodes) // 3, []
     stretches = nodes[:third], nodes[third:-third], nodes[-third:], nodes
     for wide in ((), *kinds.values(), *stretches):
-        chooser = Chooser(pipeline.statistics, target, wide, False, ())
+        chooser = Chooser(pipeline.statistics, target, wide, False, pipeline.narrow_ports(target))
         for price in PRICES[: 1 if wide else None]:
             assignment = chooser.assign(price / chooser.least_time)
             if assignment.work not in seen:

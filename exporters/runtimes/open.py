@@ -1,5 +1,6 @@
 """Open any .onnx or .tflite file on the runtime that it was written for."""
 
+import platform
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -68,8 +69,9 @@ def _open_onnx(path: Path, name: str | None) -> Runner:
         target.require()
         session = QnnSession(path)
     elif target.signed_activations and not session.random:
-        # Without VNNI this machine's sums would saturate, where an Arm processor's do not.
-        session = OrtSession(path, Settings(), {"session.x64quantprecision": "1"})
+        # This fuses the graph as on Arm. On x86 its kernels are then exact, but slow.
+        session = OrtSession(path, Settings(), {"session.qdqisint8allowed": "1"})
+        session.emulated = platform.machine().lower() not in ("aarch64", "arm64")
     return Runner(path, target, session, inputs, outputs, metadata)
 
 

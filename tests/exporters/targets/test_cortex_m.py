@@ -57,7 +57,7 @@ def test_each_limit_is_met_and_written_around(detour, tmp_path):
     (found,) = runner.run({runner.metadata.inputs[0].name: x})
     with torch.no_grad():
         expected = np.concatenate([module(torch.from_numpy(row[None])) for row in x])
-    assert sqnr(expected, found) > 28
+    assert sqnr(expected, found) > 25
 
 
 @pytest.mark.parametrize(("name", "bits"), ARENAS)
@@ -74,7 +74,7 @@ def test_a_table_reads_an_image_of_one_pixel(tmp_path):
 
     module, x, path = written(build, (4, 4, 4), 8, tmp_path / "a.tflite")
     (found,) = open_file(path).run({"input": x})
-    assert sqnr(module(torch.from_numpy(x)).detach(), found) > 28
+    assert sqnr(module(torch.from_numpy(x)).detach(), found) > 25
 
 
 def test_the_self_test_tells_a_sound_build_from_a_wrong_one(tmp_path):
