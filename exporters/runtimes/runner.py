@@ -20,7 +20,7 @@ from edge8.exporters.boundary import (
 )
 from edge8.exporters.errors import Edge8Error, blamed_on
 from edge8.exporters.onnx.reader import OnnxFile
-from edge8.exporters.runtimes.session import Session
+from edge8.exporters.runtimes.session import Session, made_up_inputs
 from edge8.exporters.runtimes.slots import Slot, as_recorded, matched
 from edge8.exporters.runtimes.tracing import lite_tracer, onnx_tracer
 from edge8.exporters.targets.target import Target
@@ -81,7 +81,7 @@ class Runner:
         """How many samples a slow emulator can afford."""
         if not self.session.emulated:
             return None
-        call = self.session.bind([np.zeros(shape, dtype) for shape, dtype in self.session.inputs])
+        call = self.session.bind(made_up_inputs(self.session.inputs))
         start = time.process_time()
         call()
         return affordable_samples(time.process_time() - start)

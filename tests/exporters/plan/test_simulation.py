@@ -25,7 +25,8 @@ from edge8.exporters.runtimes.open import open_file
 from edge8.exporters.targets.catalogue import TARGETS
 from edge8.exporters.write import write_file
 
-SAMPLES = 48
+# Where one maximum carries the noise, fewer samples leave the SQNR uncertain by a dB.
+SAMPLES = 96
 # Above this, the order of float additions is the only noise.
 FLOAT_DB = 70
 # The kernels of 16 bits interpolate in tables, so they are held to half a code of 8 bits.
@@ -33,7 +34,7 @@ WIDE_CODES = 128
 
 
 # QNN's emulator rounds in ways of its own, which the simulator does not follow.
-MOST_GAP = {"qnn": 3.5}
+MOST_GAP, MOST_WIDE_CODES = {"qnn": 3.5}, {"qnn": 256}
 # What QNN refuses to load; two 16-bit ConvTransposes that it gets wrong; a tie that it breaks.
 LEFT_OUT = {
     "qnn": {
@@ -184,5 +185,6 @@ def test_the_simulator_gives_what_the_runtime_gives(name, target, position, tmp_
             assert simulated == pytest.approx(measured, abs=MOST_GAP.get(target.name, 1)), output
         if ONLY_WHOLE.get(target.name, set()).isdisjoint(outputs):
             for node, choice, codes in op_errors(plan, pipeline.example, tmp_path):
-                most = WIDE_CODES if choice.kernel.bits == 16 else 1
+                wide = MOST_WIDE_CODES.get(target.name, WIDE_CODES)
+                most = wide if choice.kernel.bits == 16 else 1
                 assert codes <= 1.01 * most, describe(node)

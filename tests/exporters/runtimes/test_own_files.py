@@ -50,7 +50,7 @@ def test_results_and_traces_follow_the_float_model(written, name, target):
 def test_a_compiled_file_becomes_c_with_its_boundary(written, tmp_path):
     path = written / "net.ethos-u55.tflite"
     result = compile_for_ethos(path, TARGETS["ethos-u55"], Board(), tmp_path)
-    header = write_c_array(result.compiled, tmp_path, result.arena_bytes)[0].read_text()
+    header = write_c_array(result.compiled, tmp_path, (result.arena_bytes,) * 2)[0].read_text()
     assert header.count("(resolver).") == header.count("(resolver).AddEthosU()") == 1
     assert f"INPUT_0_SCALE {open_file(path).metadata.inputs[0].scale:.9e}f" in header
     assert 'INPUT_0_NAME "image"' in header
