@@ -22,7 +22,7 @@ from edge8.exporters.graph.nodes import (
 )
 from edge8.exporters.ops.curves import PROBABILITIES
 from edge8.exporters.ops.entry import Scale, Trait
-from edge8.exporters.ops.function import Function, function_of
+from edge8.exporters.ops.function import Function, following_function, function_of
 from edge8.exporters.ops.indexing import is_embedding
 from edge8.exporters.ops.layers import (
     by_column,
@@ -46,6 +46,8 @@ SIZE_PRICE = 4.0
 PAIR_NOISE = 1.5
 # So many rows stand for all, which keeps an estimate's time from growing with the weights.
 SAMPLED_TABLE_ROWS, SAMPLED_LAYER_ROWS = 512, 256
+# Fewer input channels than this, as an image has, do not fill a vector register.
+FEW_CHANNELS = 8
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,13 @@ def kind_of(node: ir.Node) -> str | None:
     return "pointwise" if is_pointwise(node) else "conv"
 
 
+def _variant(node: ir.Node, kind: str, depth: int) -> str:
+    """Shapes for which runtimes have kernels of their own."""
+    if kind == "conv" and parameter(node, 1).shape[1] < FEW_CHANNELS:
+        return ": few channels"
+    return ": over 3x3" * (kind == "depthwise" and depth > 9)
+
+
 def weight_count(node: ir.Node) -> int:
     """How many of the node's weights can be int8."""
     positions = entry(node).weights if kind_of(node) or is_recurrent(node) else ()
@@ -122,7 +131,12 @@ class CostModel:
     def conversion(self, value: ir.Value, narrowing: bool) -> Work:
         """Around a convolution, some runtimes change the layout too."""
         variant = ("to int8" if narrowing else "from int8") + ", image" * (rank(value) == 4)
-        return {f"conversion: {variant}": self.found.sizes[value], "node: conversion": 1}
+        size = self.found.sizes[value]
+        work = {f"conversion: {variant}": size, "node: conversion": 1}
+        clipped = (function := following_function(value)) and function.clips_to
+        readers = value.consumers()[0].successors() if clipped else value.consumers()
+        slowed = {op_of(node) for node in readers if narrowing} & self.target.after_float.keys()
+        return work | {f"after_float/{op}": size for op in sorted(slowed)}
 
     def _option(
         self, kernel: Kernel, work: Work, noise: float = 0, float_weights: int = 0
@@ -231,10 +245,11 @@ class CostModel:
         size = found.sizes[y]
         rows = size * max(depth, 1) / count
         amounts = asdict(LayerCost(size * depth, found.sizes.get(x, 0.0), size, count, rows))
+        variant = _variant(node, kind, depth)
         for kernel in self.target.layers[kind]:
-            work = {layer_kind(kind, kernel, unit): amount for unit, amount in amounts.items()}
+            work = {layer_kind(kind, kernel, unit) + variant: n for unit, n in amounts.items()}
             if self.target.streams_weights:
-                fetching = {(key := layer_kind(kind, kernel, "weight")): work.pop(key)}
+                fetching = {(key := layer_kind(kind, kernel, "weight") + variant): work.pop(key)}
                 work = max(work, fetching, key=self.target.time)
             if kernel == FLOAT:
                 yield self._option(kernel, work, float_weights=count)

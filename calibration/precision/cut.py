@@ -55,7 +55,7 @@ class Costs:
             costs[(unless == FALSE) & (when != TRUE)],
         ]
         ceiling = 2 * min(*(end.sum() for end in ends), costs[np.isfinite(costs)].sum()) + 1e-300
-        graph.data = np.ceil(np.minimum(graph.data / ceiling, 1) * 2**29)
+        graph.data = np.ceil(np.minimum(graph.data, ceiling) / ceiling * 2**29)
         capacities = graph.astype(np.int32)
         spare = capacities - csgraph.maximum_flow(capacities, TRUE, FALSE).flow
         # Where it makes no difference, a variable is true.

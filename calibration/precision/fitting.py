@@ -9,7 +9,7 @@ from edge8.exporters.boundary import Array
 from edge8.exporters.targets.target import Target, Work
 
 # A cost that is e times its usual value counts as much as one plan's time being off by this share.
-STIFFNESS = 0.03
+STIFFNESS = 0.08
 # Beyond this share a plan's miss counts less, as the machine may have been disturbed.
 OUTLIER = 0.05
 

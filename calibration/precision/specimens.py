@@ -111,6 +111,17 @@ def _plain(width: int) -> nn.Module:
     )
 
 
+def _deep(width: int) -> nn.Module:
+    """Its weights outgrow the caches."""
+
+    def stage(width: int) -> nn.Module:
+        layers = nn.Conv2d(width, width, 3, 1, 1), nn.ReLU(), nn.Conv2d(width, width, 3, 1, 1)
+        return nn.Sequential(Residual(*layers), nn.ReLU())
+
+    halving = nn.Conv2d(width, 2 * width, 3, 2, 1), nn.ReLU()
+    return nn.Sequential(stage(width), *halving, stage(2 * width), *_head(2 * width))
+
+
 def _head(width: int) -> tuple[nn.Module, ...]:
     return nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 256)
 
@@ -122,6 +133,7 @@ SPECIMENS: dict[Callable[[], nn.Module], tuple[int, ...]] = {
     lambda: _late(nn.SiLU, nn.Sigmoid, 48): (48, 28, 28),
     lambda: _late(nn.Hardswish, nn.Hardsigmoid, 32): (32, 28, 28),
     lambda: _plain(64): (3, 160, 160),
+    lambda: _deep(192): (192, 14, 14),
     lambda: _encoder(256): (160, 256),
     lambda: _encoder(512): (48, 512),
 }
@@ -141,16 +153,19 @@ def specimen(build: Callable[[], nn.Module], shape: Sequence[int]) -> Pipeline:
 
 
 def varied_plans(pipeline: Pipeline, target: Target) -> Iterator[tuple[Work, Plan]]:
-    """Points of the frontier, and the fastest with one kind of node, or one stretch, kept wide."""
+    """Points of the frontier, and plans in int8 but for one kind of node, or one stretch."""
     nodes, kinds = [*pipeline.statistics.model.graph], defaultdict[str, list[ir.Node]](list)
     for node in nodes:
         kinds[kind_of(node) or op_of(node)].append(node)
     third, seen = len(nodes) // 3, []
     stretches = nodes[:third], nodes[third:-third], nodes[-third:], nodes
-    for wide in ((), *kinds.values(), *stretches):
-        chooser = Chooser(pipeline.statistics, target, wide, False, pipeline.narrow_ports(target))
-        for price in PRICES[: 1 if wide else None]:
+    ports = pipeline.narrow_ports(target)
+    for wide in (None, (), *kinds.values(), *stretches):
+        chooser = Chooser(pipeline.statistics, target, wide or (), wide is not None, ports)
+        for price in PRICES if wide is None else PRICES[:1]:
             assignment = chooser.assign(price / chooser.least_time)
-            if assignment.work not in seen:
+            # A kernel that the planner shuns would swamp the times of the others.
+            shunned = any(kind.startswith("after_float") for kind in assignment.work)
+            if assignment.work not in seen and not shunned:
                 seen.append(assignment.work)
                 yield assignment.work, finish(pipeline.draft(target, assignment), pipeline.example)

@@ -58,6 +58,7 @@ ONNXRUNTIME = Target(
         "*": 0.25,
     },
     narrow_forms=FORMS,
+    after_float={"MaxPool": 4.0},  # it then stays channel-first, where it has no vector kernel
     conversion=0.1,
     call_time=3000.0,
     node_time=700.0,

@@ -125,6 +125,8 @@ class Target:
     # The time for each element, by integer form of activation (see `plan.forms`).
     narrow_forms: Mapping[str, float]
     wide_forms: Mapping[str, float] = field(default_factory=dict)
+    # By op, the time for each element that its int8 kernel takes more if a float op feeds it.
+    after_float: Mapping[str, float] = field(default_factory=dict)
     # By op, what its kernels of so many bits refuse or get wrong: the reason, or nothing.
     limits: Mapping[str, Callable[["ir.Node", int], str | None]] = field(default_factory=dict)
     # By TFLite operator, the cases that the writer must spell otherwise.
@@ -169,7 +171,7 @@ class Target:
 
     @cached_property
     def usual_rates(self) -> Work:
-        tables = ("narrow", "wide", "narrow_forms", "wide_forms")
+        tables = ("narrow", "wide", "narrow_forms", "wide_forms", "after_float")
         return {
             **{f"{table}/{op}": x for table in tables for op, x in getattr(self, table).items()},
             **{

@@ -38,7 +38,7 @@ from edge8.reports.profiling.rounds import interleave
 
 MARKER = "edge8-script:"
 OP_SHARE = 0.2  # of the time for latency, spent on each file's ops
-LOADED_AT_ONCE = 16
+LOADED_AT_ONCE, PASSES = 16, 4
 TIMED_ALONE = "Ops were timed one at a time, without fusion, so their times need not add up."
 NOT_INSIDE = "The delegate gives no time per op: only ops that are left on the CPU are listed."
 
@@ -156,15 +156,19 @@ def outputs(items: list[Item], settings: Settings) -> list[str]:
 
 
 def times(items: list[Item], settings: Settings) -> dict[str, Any]:
-    """Each file's milliseconds. Few are loaded at once, as a board has little memory."""
-    ms, runtimes = list[float](), list[str]()
-    for start in range(0, len(items), LOADED_AT_ONCE):
-        loaded = [Loaded(item, settings) for item in items[start : start + LOADED_AT_ONCE]]
-        seconds = settings.seconds * len(loaded) / len(items)
-        # Other work on the machine can only add time.
-        ms += np.percentile(interleave([x.call for x in loaded], seconds), 20, axis=0).tolist()
-        runtimes += [x.session.runtime for x in loaded]
-    return {"processor": this_machine().processor, "runtimes": runtimes, "ms": ms}
+    """Each file's milliseconds. Few are loaded at once, as a board has little memory.
+
+    Other work can slow a machine for seconds, so each file's best time is from several passes.
+    """
+    ms, runtimes = np.full(len(items), np.inf), [""] * len(items)
+    for start in [*range(0, len(items), LOADED_AT_ONCE)] * PASSES:
+        group = slice(start, start + LOADED_AT_ONCE)
+        loaded = [Loaded(item, settings) for item in items[group]]
+        seconds = settings.seconds * len(loaded) / len(items) / PASSES
+        rounds = interleave([x.call for x in loaded], seconds)
+        ms[group] = np.min([ms[group], *rounds], axis=0)
+        runtimes[group] = [x.session.runtime for x in loaded]
+    return {"processor": this_machine().processor, "runtimes": runtimes, "ms": ms.tolist()}
 
 
 def apart(task: str, item: Item, settings: Settings) -> Any:
