@@ -27,7 +27,7 @@ class Cost:
     peak_mb: float = 0.0
     failure: str | None = None
 
-    def then(self, later: "Cost") -> "Cost":
+    def then(self, later: Cost) -> Cost:
         return Cost(
             self.cpu_s + later.cpu_s,
             self.wall_s + later.wall_s,

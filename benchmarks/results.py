@@ -45,7 +45,7 @@ class Row:
         return self.accuracy.get("sqnr_db", float("inf"))
 
 
-def isolated(function: Callable[..., Result], *arguments: object) -> Result:
+def isolated[Result](function: Callable[..., Result], *arguments: object) -> Result:
     """Call in a new process: a file that aborts its runtime then costs only its own row."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()

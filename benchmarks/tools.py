@@ -18,7 +18,7 @@ class Tool:
     file_name: str
     command: Callable[[Case, Path], Command]  # from the case and the file to write
     quantizes: bool = True
-    after: "Tool | None" = None  # a tool whose file this one reads, and whose cost it includes
+    after: Tool | None = None  # a tool whose file this one reads, and whose cost it includes
     transformers_only: bool = False
 
     @property

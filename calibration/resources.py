@@ -10,13 +10,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import TypeVar
 
 import torch
 from threadpoolctl import threadpool_limits
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 @contextmanager
@@ -32,7 +28,7 @@ def one_thread() -> Iterator[int]:
 
 
 @contextmanager
-def ahead(
+def ahead[Item, Result](
     work: Callable[[Item], Result], items: Iterable[Item], count: int
 ) -> Iterator[Iterator[Result]]:
     """The results in order. While the caller uses one, other threads work on the next `count`."""

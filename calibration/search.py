@@ -6,11 +6,8 @@ A prediction only says where to look next.
 import bisect
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from edge8.calibration.precision.frontier import Assignment, Frontier
-
-T = TypeVar("T")
 
 # A plan with no more than this to spare, in dB, is near enough; the next try aims at a third of it.
 SLACK = 0.9
@@ -20,7 +17,7 @@ WORTH_TRYING = 0.98
 DOUBT = 1.26
 
 
-def first_passing(candidates: Sequence[T], passes: Callable[[T], bool]) -> T:
+def first_passing[T](candidates: Sequence[T], passes: Callable[[T], bool]) -> T:
     """By bisection; the last if none passes."""
     return candidates[bisect.bisect_left(candidates, True, hi=len(candidates) - 1, key=passes)]
 

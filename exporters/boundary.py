@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from fractions import Fraction
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import msgspec
 import numpy as np
@@ -16,7 +16,6 @@ Array = NDArray[Any]
 Feed = dict[str, Array]
 Range = tuple[float, float]
 
-K = TypeVar("K")
 
 METADATA_KEY = "edge8"
 
@@ -71,7 +70,7 @@ class Pixels:
         return cls.of(record) if record.get(cls.MARK) else None
 
     def normalized(self, pixels: Array) -> Array:
-        return ((pixels / 255 - self._shaped(self.mean)) / self._shaped(self.std)).astype("f4")
+        return np.asarray((pixels / 255 - self._shaped(self.mean)) / self._shaped(self.std), "f4")
 
     def raw(self, x: Array) -> Array:
         levels = np.rint(255 * (x * self._shaped(self.std) + self._shaped(self.mean)))
@@ -126,7 +125,7 @@ def fitting_batches(feed: Feed, specs: Iterable[TensorSpec]) -> Iterator[tuple[F
         yield feed | filled(part, size), Fraction(min(size, count - start), size)
 
 
-def in_batches(
+def in_batches[K](
     run: Callable[[Feed], Mapping[K, Array]], feed: Feed, specs: Iterable[TensorSpec]
 ) -> dict[K, Array]:
     """Run any number of samples through a model whose inputs may fix the batch size."""

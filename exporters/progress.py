@@ -3,14 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
-
-T = TypeVar("T")
 
 listener: ContextVar[Callable[[str, int, int], None] | None] = ContextVar("listener", default=None)
 
 
-def track(items: Iterable[T], step: str, total: int) -> Iterator[T]:
+def track[T](items: Iterable[T], step: str, total: int) -> Iterator[T]:
     """Yield the items, and tell the listener `(step, done, total)` as they pass."""
     notify = listener.get() or (lambda *_: None)
     notify(step, 0, total)

@@ -48,7 +48,7 @@ class Report(Results):
                 draft.unlink(missing_ok=True)
 
     @staticmethod
-    def load(path: str | os.PathLike[str]) -> "Report":
+    def load(path: str | os.PathLike[str]) -> Report:
         """Read a report.json, or the one in a folder."""
         path = Path(path, FILE_NAMES[0]) if Path(path).is_dir() else Path(path)
         try:

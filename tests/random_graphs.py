@@ -139,7 +139,7 @@ class RandomNetwork(nn.Module):
                 step.eval()
             try:
                 y = step(values[-1], *(values[i] for i in others)).detach()
-            except (RuntimeError, TypeError):  # the step does not fit this shape
+            except RuntimeError, TypeError:  # the step does not fit this shape
                 continue
             if min(y.shape[1:]) > 1 and y.numel() < 4096 and y.std() > 0.02:
                 values.append(y)

@@ -24,7 +24,7 @@ def holds(old, new):
     if isinstance(old, dict):
         return all(key in new and holds(value, new[key]) for key, value in old.items())
     if isinstance(old, list):
-        return len(old) == len(new) and all(map(holds, old, new))
+        return len(old) == len(new) and all(map(holds, old, new, strict=True))
     return old == new
 
 

@@ -78,7 +78,7 @@ class Trial:
         for feed, expected, (results,) in side_by_side(self.reference, [runner], samples, step):
             plain.add(feed, expected, results)
             if on_decisions:
-                stressed.add(feed, expected, [*map(_stressed, expected, results)])
+                stressed.add(feed, expected, [*map(_stressed, expected, results, strict=True)])
         found = plain.result()
         chance = found.worst_sqnr - (found.worst.low or found.worst_sqnr)
         margin = OPTIMISM + chance * math.sqrt(1 + len(samples) / self.reported)

@@ -26,7 +26,7 @@ class Channels:
     sensitivity: Array
 
     @classmethod
-    def of(cls, x: Tensor, gradient: Tensor) -> "Channels":
+    def of(cls, x: Tensor, gradient: Tensor) -> Channels:
         energy = gradient * gradient
         felt = energy.sum(1) > 0  # padding has no gradient, and no say
         x = x if felt.all() or not felt.any() else x[felt]
@@ -37,7 +37,7 @@ class Channels:
         low, high, total, squares, sensitivity = torch.stack(parts).cpu().double().numpy()
         return cls(low, high, total, squares, len(x), sensitivity)
 
-    def __add__(self, other: "Channels") -> "Channels":
+    def __add__(self, other: Channels) -> Channels:
         return Channels(
             np.minimum(self.low, other.low),
             np.maximum(self.high, other.high),

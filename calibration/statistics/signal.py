@@ -102,7 +102,7 @@ class Signal:
             return None
         (varying, whole), (counts, *_, filled) = self._energies(), self._sums.sum(1)
         counted = (varying > LEAST_SHARE * whole) & (2 * filled > counts)
-        return np.where(counted, varying * self.energy / whole.sum(), np.nan)
+        return np.asarray(np.where(counted, varying * self.energy / whole.sum(), np.nan))
 
     @property
     def yardstick(self) -> float:
@@ -120,4 +120,4 @@ class Signal:
     @property
     def is_settled(self) -> bool:
         """Whether more samples would hardly change the weights."""
-        return self.samples >= 64 or (self.samples > 1 and self._sums[0].sum() >= 2048)
+        return self.samples >= 64 or (self.samples > 1 and int(self._sums[0].sum()) >= 2048)

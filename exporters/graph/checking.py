@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Sequence
 from functools import cached_property, reduce
-from typing import TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -21,7 +20,6 @@ LEAST_SQNR = 60.0
 NUDGE = 1e-5
 
 Run = Callable[[Feed], Sequence[Array]]
-T = TypeVar("T")
 
 
 def sqnr(expected: Array, found: Array) -> float:
@@ -54,7 +52,7 @@ class Check:
     def levels(self, run: Run) -> Array:
         """Each output's least SQNR."""
         pairs = zip(self.expected, map(run, self.feeds), strict=True)
-        return np.asarray(np.min([[*map(sqnr, *pair)] for pair in pairs], axis=0))
+        return np.asarray(np.min([[*map(sqnr, *pair, strict=True)] for pair in pairs], axis=0))
 
     def fault(self, levels: Array) -> int | None:
         """The first output that differs by more than rounding explains."""
@@ -72,7 +70,7 @@ class Check:
         return self.levels(lambda feed: self.run({name: nudged(x) for name, x in feed.items()}))
 
 
-def rewrite_checked(
+def rewrite_checked[T](
     start: T,
     rewrites: Sequence[Callable[[T], T]],
     copy: Callable[[T], T],

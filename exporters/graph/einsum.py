@@ -56,7 +56,7 @@ def _parse(node: ir.Node) -> tuple[list[Term], str] | None:
 @dataclass
 class _Products:
     node: ir.Node
-    count: "itertools.count[int]" = field(default_factory=itertools.count)
+    count: itertools.count[int] = field(default_factory=itertools.count)
 
     def emit(self, op: str, *inputs: Any, **settings: Any) -> ir.Value:
         name = f"{name_of(self.node)}#{next(self.count)}"

@@ -121,7 +121,7 @@ def reshaped_axes(node: ir.Node, position: int) -> Axes:
         for a, b in product(old, new)
         if old[a] == new[b]
         and isinstance(old[a], int)
-        and any(map(eq, sides(old, a), sides(new, b)))
+        and any(map(eq, sides(old, a), sides(new, b), strict=False))
     }
 
 

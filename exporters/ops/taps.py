@@ -21,7 +21,7 @@ class Taps:
     indices: Array
     weights: Array
 
-    def same_as(self, other: "Taps") -> bool:
+    def same_as(self, other: Taps) -> bool:
         """Whether each result comes from the same place, with as many taps."""
         places = [(taps.indices * taps.weights).sum(1) for taps in (self, other)]
         return self.indices.shape == other.indices.shape and bool(
@@ -98,7 +98,7 @@ class Resampling:
             return np.where(d < 1, 1 - d, 0)
         a = self.cubic_coeff_a
         near, far = ((a + 2) * d - a - 3) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)
-        return np.where(d <= 1, near, np.where(d < 2, far, 0))
+        return np.asarray(np.select([d <= 1, d < 2], [near, far]))
 
 
 @lru_cache(maxsize=256)

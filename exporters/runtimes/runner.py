@@ -86,7 +86,7 @@ class Runner:
         call()
         return affordable_samples(time.process_time() - start)
 
-    def align(self, reference: "Runner") -> None:
+    def align(self, reference: Runner) -> None:
         """Take on the names, order and layout of the reference's inputs and outputs."""
         if self.metadata:  # the layout is known: only the names and the order are in question
             self.input_slots = _renamed(self.input_slots, reference.inputs, "input")

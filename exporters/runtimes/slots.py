@@ -22,7 +22,7 @@ class Slot:
     @classmethod
     def plain(
         cls, position: int, stored: TensorSpec, scale: float | None = None, zero_point: int = 0
-    ) -> "Slot":
+    ) -> Slot:
         axes = tuple(range(len(stored.shape)))
         return cls(position, stored, Port(stored.name, axes, scale, zero_point))
 
@@ -34,7 +34,7 @@ class Slot:
         is_real = self.port.scale or dtype == np.float16
         return TensorSpec(self.port.name, shape, np.dtype("f4") if is_real else dtype)
 
-    def named(self, name: str) -> "Slot":
+    def named(self, name: str) -> Slot:
         return replace(self, port=replace(self.port, name=name))
 
     def encode(self, array: Array) -> Array:
@@ -51,7 +51,7 @@ class Slot:
     def in_source_layout(self, array: Array) -> Array:
         if self.port.layout == "source":
             return array
-        return array.transpose(np.argsort(self.port.permutation))
+        return array.transpose(np.argsort(self.port.permutation).tolist())
 
     def decode(self, array: Array) -> Array:
         array = self.in_source_layout(array)

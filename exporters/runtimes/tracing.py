@@ -62,7 +62,7 @@ def lite_tracer(path: Path) -> Tracer:
                 array = session.interpreter.get_tensor(detail["index"])
                 array = array if real else dequantize(array, scale, zero_point)
                 name, order = name_in_source(detail["name"], array.ndim)
-                tensors.setdefault(name, array.transpose(np.argsort(order)))
+                tensors.setdefault(name, array.transpose(np.argsort(order).tolist()))
         return tensors
 
     return trace

@@ -31,7 +31,7 @@ def pin_nearest_rows(graph: ir.Graph) -> None:
             nearest_rows(old, new, scale or new / old, grid, settings["nearest_mode"])
             for old, new, scale in axes
         )
-        if all(map(np.array_equal, rows, theirs)):
+        if all(map(np.array_equal, rows, theirs, strict=True)):
             continue
         for axis, picked in enumerate(rows, 2):
             x = insert(node, "Gather", [x, picked], y, f"{y.name}#{axis}", axis=axis)

@@ -3,8 +3,6 @@
 From the sources of Micro 90b983c and CMSIS-NN 4ab83cc. Images are channel-last.
 """
 
-from __future__ import annotations
-
 import math
 from typing import TYPE_CHECKING
 

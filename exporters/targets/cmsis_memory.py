@@ -3,8 +3,6 @@
 From the sources of Micro 90b983c and CMSIS-NN 4ab83cc, and their allocations under emulation.
 """
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING
 
 from edge8.exporters.targets.tables import each

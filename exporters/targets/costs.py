@@ -43,7 +43,7 @@ class CostTables:
         return json.dumps(asdict(self), indent=1) + "\n"
 
     @staticmethod
-    def load(path: Path) -> "CostTables":
+    def load(path: Path) -> CostTables:
         with blamed_on(path, "it is not a table of costs", "Make one with edge8 costs."):
             return msgspec.convert(json.loads(path.read_bytes()), CostTables)
 

@@ -49,7 +49,7 @@ WIDE_FORMS = {
 }
 
 
-def _gather_limit(node: "ir.Node", bits: int) -> str | None:
+def _gather_limit(node: ir.Node, bits: int) -> str | None:
     x, indices = (value and value.const_value is None for value in node.inputs)
     return "it looks up 16-bit values" if bits == 16 and x and indices else None
 

@@ -38,7 +38,7 @@ FORMS = {"saturate": 0.0, "Sigmoid kernel": 1.0, "Tanh kernel": 1.0, "scaled Elu
 FORMS |= _HEXAGON | widened_costs(WIDE_FORMS, 3.0)
 
 
-def _pool_limit(node: "ir.Node", bits: int) -> str | None:
+def _pool_limit(node: ir.Node, bits: int) -> str | None:
     settings = node.attributes
     if len(settings["kernel_shape"].value) > 2:
         return "it pools along three axes"
@@ -46,7 +46,7 @@ def _pool_limit(node: "ir.Node", bits: int) -> str | None:
     return "it rounds its size up and counts its padding" if overhangs else None
 
 
-def _resize_limit(node: "ir.Node", bits: int) -> str | None:
+def _resize_limit(node: ir.Node, bits: int) -> str | None:
     """QNN takes the ratio of the sizes for the scale."""
     x, _, scales = (*node.inputs, None, None)[:3]
     factors = scales.const_value.numpy() if scales and scales.const_value else ()

@@ -85,7 +85,7 @@ class KernelLimit:
 
     detour: str
     reason: str
-    applies: Callable[["FileOp"], bool]
+    applies: Callable[[FileOp], bool]
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ class Target:
     # By op, the time for each element that its int8 kernel takes more if a float op feeds it.
     after_float: Mapping[str, float] = field(default_factory=dict)
     # By op, what its kernels of so many bits refuse or get wrong: the reason, or nothing.
-    limits: Mapping[str, Callable[["ir.Node", int], str | None]] = field(default_factory=dict)
+    limits: Mapping[str, Callable[[ir.Node, int], str | None]] = field(default_factory=dict)
     # By TFLite operator, the cases that the writer must spell otherwise.
     kernel_limits: Mapping[str, tuple[KernelLimit, ...]] = field(default_factory=dict)
     conversion: float = 0.1
@@ -207,11 +207,11 @@ class Target:
             raise Edge8Error(f"--cpu is {cpu!r}. Choose from: {', '.join(self.cores)}.")
         return [self.cores[name]]
 
-    def objection(self, node: "ir.Node", bits: int | None) -> str | None:
+    def objection(self, node: ir.Node, bits: int | None) -> str | None:
         check = self.limits.get(node.op_type)
         return check(node, bits) if check and bits else None
 
-    def broken_limit(self, call: "FileOp") -> KernelLimit | None:
+    def broken_limit(self, call: FileOp) -> KernelLimit | None:
         limits = self.kernel_limits.get(call.op, ()) if call.outputs[0].scales else ()
         return next((limit for limit in limits if limit.applies(call)), None)
 

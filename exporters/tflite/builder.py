@@ -50,7 +50,7 @@ class Stored:
         return tuple(self.shape[axis] for axis in self.order)
 
     @property
-    def as_stored(self) -> "Stored":
+    def as_stored(self) -> Stored:
         return self.permuted(self.order)
 
     @property
@@ -67,7 +67,7 @@ class Stored:
         """Where the file keeps one of the source's axes."""
         return self.order.index(axis % self.rank)
 
-    def permuted(self, perm: Sequence[int]) -> "Stored":
+    def permuted(self, perm: Sequence[int]) -> Stored:
         """The source's Transpose, which moves nothing."""
         shape = tuple(self.shape[axis] for axis in perm)
         data = None if self.data is None else self.data.transpose(perm)
@@ -228,7 +228,7 @@ class Builder:
         result = replace(x, shape=tuple(shape), order=tuple(order))
         if x.data is not None:
             stored = x.data.transpose(x.order).reshape(result.stored_shape)
-            return replace(result, data=stored.transpose(np.argsort(order)))
+            return replace(result, data=stored.transpose(np.argsort(order).tolist()))
         if result.stored_shape == x.stored_shape:
             return result
         options = schema.ReshapeOptionsT(list(result.stored_shape))

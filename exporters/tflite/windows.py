@@ -54,7 +54,7 @@ class Window:
     result: Shape
 
     @classmethod
-    def of(cls, at: Site, kernel: Ints, strides: Ints, dilations: Ints, pads: Ints) -> "Window":
+    def of(cls, at: Site, kernel: Ints, strides: Ints, dilations: Ints, pads: Ints) -> Window:
         return cls(
             in_two_axes(kernel),
             in_two_axes(strides),

@@ -156,7 +156,7 @@ def picks(shape: tuple[int, ...]) -> tuple[Array, ...]:
 
 def excerpt(array: Array) -> Array:
     values = array[picks(array.shape)]
-    return np.where(np.isfinite(values), values, 0).astype("f8")
+    return np.asarray(np.where(np.isfinite(values), values, 0), "f8")
 
 
 def match_by_content(

@@ -79,7 +79,7 @@ class Counts:
             return
         truth = label.ravel()
         self.marked.append(
-            (*(int((x == truth).sum()) for x in (before, after)), (truth >= 0).sum())
+            (*(int((x == truth).sum()) for x in (before, after)), int((truth >= 0).sum()))
         )
         self.chosen.update(before.tolist())
         self.labels.update(truth.tolist())

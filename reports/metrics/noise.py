@@ -71,4 +71,4 @@ class NoiseTally:
         signal, noise, _ = np.array(self.rows).T
         own = self._values >= FEWEST_VALUES * len(signal) and not self.signal.holds_probabilities
         signal = np.maximum(signal, FAINTEST * signal.mean()) if own else 0 * signal + signal.mean()
-        return np.array([*map(decibels, signal, noise)])
+        return np.array([*map(decibels, signal, noise, strict=True)])

@@ -88,7 +88,7 @@ def cut_out(array: Array, axis: int, lengths: list[int | None], index: int) -> A
 def undo(node: ir.Node, source: ir.Value) -> Undoing | None:
     if node.op_type == "Transpose":
         order = node.attributes.get_ints("perm")
-        return lambda array: array.transpose(np.argsort(order) if order else None)
+        return lambda array: array.transpose(np.argsort(order).tolist() if order else None)
     if not has(node, Trait.RESHAPES):
         return lambda array: array
     if source.shape is None:

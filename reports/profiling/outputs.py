@@ -49,7 +49,9 @@ def check_outputs(
     there = [runner.decoded(result) for result in results]
     here = [runner.decoded(runner.session.bind(inputs)()) for inputs in stored]
     expected = [reference.run(feed) for feed in feeds]
-    identical = all(all(map(np.array_equal, *pair)) for pair in zip(there, here, strict=True))
+    identical = all(
+        all(map(np.array_equal, *pair, strict=True)) for pair in zip(there, here, strict=True)
+    )
     return DeviceOutputs(len(feeds), identical, _sqnr(expected, there), _sqnr(expected, here))
 
 
@@ -61,5 +63,7 @@ def _sqnr(expected: Sequence[Sequence[Array]], found: Sequence[Sequence[Array]])
         errors = np.nan_to_num(y[known] - z[known], nan=math.inf).clip(-1e30, 1e30)
         return float(y[known] @ y[known]), float(errors @ errors)
 
-    totals = np.sum([[*map(energies, *pair)] for pair in zip(expected, found, strict=True)], 0)
+    totals = np.sum(
+        [[*map(energies, *pair, strict=True)] for pair in zip(expected, found, strict=True)], 0
+    )
     return min(decibels(*pair) for pair in totals)

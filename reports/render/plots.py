@@ -21,7 +21,7 @@ class Axis:
     ticks: tuple[float, ...]
 
     @classmethod
-    def over(cls, values: Iterable[float], *, tight: bool = False) -> "Axis":
+    def over(cls, values: Iterable[float], *, tight: bool = False) -> Axis:
         """About five round ticks. The axis ends on ticks, unless it is to be tight."""
         low, *_, high = sorted([*values] * 2)
         rough = (high - low or abs(high) or 1) / 5

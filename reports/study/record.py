@@ -15,7 +15,7 @@ class Spread:
     deviation: float | None
 
     @classmethod
-    def of(cls, values: Sequence[float]) -> "Spread":
+    def of(cls, values: Sequence[float]) -> Spread:
         return cls(tuple(values), fmean(values), stdev(values) if len(values) > 1 else None)
 
     def __format__(self, form: str) -> str:

@@ -34,7 +34,7 @@ def read_budget(
     max_drop: float | None,
     max_ram: str | None,
     max_flash: str | None,
-) -> "Budget":
+) -> Budget:
     from edge8.reports.metrics.budget import Budget
 
     ram, flash = read_size("--max-ram", max_ram), read_size("--max-flash", max_flash)

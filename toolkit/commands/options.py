@@ -11,14 +11,12 @@ import inspect
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import typer
 
 from edge8.calibration.data.options import DataOptions, Preset, Size
 from edge8.exporters.errors import Edge8Error
-
-T = TypeVar("T")
 
 
 def _flag(metavar: str, text: str) -> Any:
@@ -121,7 +119,7 @@ def with_data_options(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def _numbers(flag: str, text: str, kind: Callable[[str], T]) -> tuple[T, ...]:
+def _numbers[T](flag: str, text: str, kind: Callable[[str], T]) -> tuple[T, ...]:
     try:
         return tuple(kind(part) for part in re.split(r"\s*[,x×]\s*|\s+", text.strip("[]() ")))
     except ValueError:

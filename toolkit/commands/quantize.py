@@ -126,6 +126,6 @@ def quantize(
     finish(result, out)
 
 
-def finish(result: "Result", out: Path) -> None:
+def finish(result: Result, out: Path) -> None:
     typer.echo(f"{result.report}\nReport: {out / 'report.html'}")
     raise typer.Exit(result.report.exit_status)

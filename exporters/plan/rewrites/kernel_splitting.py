@@ -56,7 +56,7 @@ def _split(node: ir.Node) -> Iterator[tuple[ir.Node, tuple[slice, ...]]]:
     )
     for i, corner in enumerate(corners):
         stops = np.minimum(corner + piece, kernel)
-        taps = (slice(None), slice(None), *map(slice, corner, stops))
+        taps = (slice(None), slice(None), *map(slice, corner, stops, strict=True))
         ends = np.where(stops < kernel, (stops - kernel) * dilations, END)
         window = add(
             "Slice", [padded, corner * dilations, ends, 2 + np.arange(len(kernel))], f"window{i}"
