@@ -74,6 +74,8 @@ class Encoder(nn.Module):
     def masked(self, scores, mask):
         if self.masking == "mask by filling":
             return scores.masked_fill(mask == 0, -torch.inf)
+        if self.masking == "mask by comparison":
+            return scores + (mask < 1).float() * -1e4
         if self.masking == "mask by product":
             return scores + (1 - mask.float()) * -1e4
         return scores + torch.where(mask.bool(), 0.0, -3e38)

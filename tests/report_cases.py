@@ -67,7 +67,9 @@ def min_max(float_file, path, data=None, **options):
         def get_next(self):
             return next(feeds, None)
 
-    options = {"per_channel": True, "activation_type": QuantType.QUInt8, **options}
+    # Signed weights would saturate on a processor without VNNI.
+    unsigned = {"activation_type": QuantType.QUInt8, "weight_type": QuantType.QUInt8}
+    options = {"per_channel": True, **({} if "activation_type" in options else unsigned), **options}
     quantize_static(float_file, path, Reader(), **options)
     return Path(path)
 

@@ -83,7 +83,8 @@ class Trial:
         chance = found.worst_sqnr - (found.worst.low or found.worst_sqnr)
         margin = OPTIMISM + chance * math.sqrt(1 + len(samples) / self.reported)
         if not limits:
-            return Outcome(found, _gap_to_aim(found, target.aim + min(chance, MOST_MARGIN)), margin)
+            aim = target.aim + OPTIMISM + min(chance, MOST_MARGIN)
+            return Outcome(found, _gap_to_aim(found, aim), margin)
         missed = shortfalls(budget, found, metric=score(budget, runner, samples))
         if on_decisions:
             missed += shortfalls(

@@ -2,7 +2,6 @@
 
 import csv
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -90,7 +89,7 @@ def compile_for_ethos(path: Path, target: Target, board: Board, folder: Path) ->
     own = [1024 * int(size) for size in re.findall(r"(\d+)KB", names[2])]
     fast, cache = ["--optimise", "Performance"], str(min([max_ram or 0, *own]))
     for goal in (fast, [*fast, "--arena-cache-size", cache], ["--optimise", "Size"]):
-        result = _compile(path, *names, goal, folder)
+        result = _compile(path, *names, goal, folder, bool(target.npu and target.npu.has_bool))
         if max_ram is None or result.ram_bytes <= max_ram:
             return result
         attempts.append((result, result.compiled.read_bytes()))
@@ -100,15 +99,24 @@ def compile_for_ethos(path: Path, target: Target, board: Board, folder: Path) ->
 
 
 def _compile(
-    path: Path, accelerator: str, system: str, mode: str, goal: list[str], folder: Path
+    path: Path,
+    accelerator: str,
+    system: str,
+    mode: str,
+    goal: list[str],
+    folder: Path,
+    has_bool: bool,
 ) -> VelaResult:
     with blamed_on(path, "Vela cannot compile it"), tempfile.TemporaryDirectory() as scratch:
-        if any(op.op == NPU_OP for op in TfliteFile(path.read_bytes()).ops()):
+        file = TfliteFile(path.read_bytes())
+        if any(op.op == NPU_OP for op in file.ops()):
             raise Edge8Error("Vela has compiled it already. Give the uncompiled file.")
-        shutil.copyfile(path, Path(scratch, "model.tflite"))
+        # Vela 5.3 fails at any bool that the NPU lacks, even between ops on the CPU.
+        hidden = set() if has_bool else file.names_of("bool")
+        Path(scratch, "model.tflite").write_bytes(file.retyped(hidden, "int8"))
         log = _vela(Path(scratch), accelerator, system, mode, goal)
         output = Path(scratch, "output")
-        content = (output / "model_vela.tflite").read_bytes()
+        content = TfliteFile((output / "model_vela.tflite").read_bytes()).retyped(hidden, "bool")
         summary_rows = (output / f"model_summary_{system}.csv").read_text("utf-8").splitlines()
         summary = next(csv.DictReader(summary_rows))
         layers = _layers(output / "model_per-layer.csv")

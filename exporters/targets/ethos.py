@@ -133,6 +133,7 @@ ETHOS_U85 = replace(
         "Ethos_U85_SYS_DRAM_Low",
         BOARD_CACHE,
         DEDICATED_MODES + SHARED_MODES,
+        has_bool=True,
     ),
     layers=npu_layers(LayerCost(1 / 250, 0.2, 0.2, 0.3), LayerCost(1 / 64, 0.1, 0.1, 0.3), 2.0),
     narrow={

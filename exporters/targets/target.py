@@ -59,6 +59,7 @@ class Ethos:
     system: str
     default_mode: str
     memory_modes: tuple[str, ...]
+    has_bool: bool = False
 
 
 @dataclass(frozen=True)

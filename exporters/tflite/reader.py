@@ -1,7 +1,7 @@
 """Read a .tflite file's boundary, metadata and ops without running it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -15,6 +15,7 @@ from edge8.exporters.tflite.calls import FileOp, FileTensor
 from edge8.exporters.tflite.file import TYPE_NAMES
 
 OP_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
+TYPE_FIELD = 6  # its place in a Tensor's vtable
 
 
 class TfliteFile:
@@ -83,6 +84,20 @@ class TfliteFile:
             PlacedOp(op.name, op.op, kernel_of(op.op, types(op.inputs), types(op.outputs)), False)
             for op in self.ops()
         ]
+
+    def names_of(self, kind: str) -> set[str]:
+        tensors = _vector(self._graph, "Tensors")
+        return {_text(x.Name()) for x in tensors if TYPE_NAMES[x.Type()] == kind}
+
+    def retyped(self, names: Collection[str], kind: str) -> bytes:
+        """The same bytes, but for the type of these tensors, none of which is float32."""
+        content = bytearray(self.content)
+        for x in _vector(self._graph, "Tensors"):
+            if _text(x.Name()) in names:
+                content[x._tab.Pos + x._tab.Offset(TYPE_FIELD)] = vars(schema.TensorType)[
+                    kind.upper()
+                ]
+        return bytes(content)
 
     @property
     def tensor_count(self) -> int:

@@ -91,7 +91,10 @@ def test_vela_trades_speed_for_ram(tmp_path):
 def on_raw_pixels(path, pixels):
     """What an application does, with no help from edge8."""
     if path.suffix == ".onnx":
-        session = onnxruntime.InferenceSession(path)
+        options = onnxruntime.SessionOptions()
+        if ".qnn" in path.suffixes:  # fused, its sums would saturate on a processor without VNNI
+            options.add_session_config_entry("session.disable_quant_qdq", "1")
+        session = onnxruntime.InferenceSession(path, options)
         return session.run(None, {session.get_inputs()[0].name: pixels})[0]
     interpreter = Interpreter(str(path))
     interpreter.allocate_tensors()

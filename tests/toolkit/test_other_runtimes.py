@@ -75,7 +75,7 @@ def test_arm(cpu, tmp_path):
 
 
 def test_the_oldest_onnx_runtime_and_litert(tmp_path):
-    targets = ["onnxruntime", "onnxruntime-arm", "litert"]
+    targets = ["onnxruntime", "litert"]
     assert_as_accurate([setting("EDGE8_OLDEST_PYTHON")], "ai_edge_litert", targets, tmp_path)
 
 

@@ -33,8 +33,11 @@ def convolutional():
     return edge8.quantize(cnn(), IMAGES, validate=normal(16, 3, 32, 32, seed=1))
 
 
-@pytest.mark.parametrize("target", ["onnxruntime", "litert"])
-@pytest.mark.parametrize(("precision", "least"), [("auto", 5), ("int8", 7)])
+# On images this small, ONNX Runtime's float kernels are about as fast, so `auto` keeps them.
+@pytest.mark.parametrize(
+    ("target", "precision", "least"),
+    [("litert", "auto", 5), ("litert", "int8", 7), ("onnxruntime", "int8", 7)],
+)
 def test_layers_run_in_integer_kernels(target, precision, least):
     result = edge8.quantize(cnn(), IMAGES, target, precision=precision, effort="fast")
     placed = open_file(result.files[target]).placement()

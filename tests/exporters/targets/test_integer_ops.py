@@ -13,9 +13,10 @@ from edge8.exporters.runtimes.open import open_file
 from edge8.exporters.runtimes.vela import compile_for_ethos
 from edge8.exporters.targets.catalogue import find_target
 from edge8.exporters.targets.target import Board
+from edge8.exporters.tflite.reader import TfliteFile
 
 TARGETS = ["tflite-micro", "ethos-u55", "qnn"]
-PREPARATION = {"GATHER", "CAST", "EQUAL", "SELECT_V2", "RESHAPE", "LOGICAL_AND"}
+PREPARATION = {"GATHER", "CAST", "EQUAL", "LESS", "SELECT_V2", "RESHAPE", "LOGICAL_AND"}
 
 
 def with_random_gains(module):
@@ -57,7 +58,9 @@ def test_ops_keep_their_accuracy_in_both_widths(name, target, tmp_path):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("name", ["mask by filling", "mask by product", "mask by selection"])
+@pytest.mark.parametrize(
+    "name", [f"mask by {way}" for way in ("filling", "product", "selection", "comparison")]
+)
 def test_a_masked_encoder_ignores_its_padding(name, target, tmp_path):
     encoder = case(name)
     path = encoder.write(target, tmp_path)
@@ -75,6 +78,14 @@ def test_a_masked_encoder_ignores_its_padding(name, target, tmp_path):
     if target != "qnn":
         tensors = Interpreter(str(path)).get_tensor_details()
         assert not any(np.dtype(tensor["dtype"]).kind == "f" for tensor in tensors)
+
+
+def test_truth_values_keep_their_type_in_a_compiled_file(tmp_path):
+    path = case("mask by filling").write("ethos-u55", tmp_path)
+    compiled = compile_for_ethos(path, find_target("ethos-u55"), Board(), tmp_path).compiled
+    ops = {op.op: op for op in TfliteFile(compiled.read_bytes()).ops()}
+    assert ops["EQUAL"].outputs[0].type == ops["SELECT_V2"].inputs[0].type == "bool"
+    assert ops["SELECT_V2"].outputs[0].type == "int16"
 
 
 class Spread(nn.Module):
