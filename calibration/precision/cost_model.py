@@ -20,7 +20,6 @@ from edge8.exporters.graph.nodes import (
     parameter,
     rank,
 )
-from edge8.exporters.ops.curves import PROBABILITIES
 from edge8.exporters.ops.entry import Scale, Trait
 from edge8.exporters.ops.function import Function, following_function, function_of
 from edge8.exporters.ops.indexing import is_embedding
@@ -187,11 +186,12 @@ class CostModel:
         )
 
     def _probability_noise(self, node: ir.Node) -> float:
-        """What it costs that an int8 softmax has a fixed step, under which much becomes zero."""
-        if op_of(node) != "Softmax":
+        """What it costs that an int8 softmax has a fixed encoding, in which much is its lowest."""
+        if not has(node, Trait.SOFTMAX):
             return 0.0
-        histogram, step = self.found.plain[node.outputs[0]].histogram, PROBABILITIES[8].scale
-        lost = histogram.noise((histogram.values * (histogram.values < step / 2))[:, None])[0]
+        histogram, fixed = self.found.plain[node.outputs[0]].histogram, entry(node).fixed[8]
+        step, above = fixed.scale, histogram.values - fixed.low
+        lost = histogram.noise((above * (above < step / 2))[:, None])[0]
         return max(float(lost) + histogram.sensitivity * step**2 / 12 - histogram.best[1], 0.0)
 
     def _constant_noise(self, node: ir.Node) -> float:

@@ -268,6 +268,17 @@ def softmax_kernel(node: ir.Node, choice: Choice) -> Steps | None:
     return (Step("y", op_of(node), ("x",), encoding=OPS[op_of(node)].fixed[reads.bits]),)
 
 
+def log_softmax_by_kernel(node: ir.Node, choice: Choice) -> Steps | None:
+    """The int8 kernel stops at -16. In 16 bits it is x - max(x) + ln(max(softmax(x)))."""
+    if not (choice.writes and (reads := choice.read(0)) and reads.bits == 16):
+        return softmax_kernel(node, choice)
+    add, unit = RowSteps(reads), PROBABILITIES[16]
+    top = add.log(add("RowMax", add("Softmax", "x", into=unit), into=unit))
+    below = add("Sub", "x", add("RowMax", "x", into=reads), into=choice.writes)
+    add("Add", below, top, into=choice.writes)
+    return add.steps
+
+
 def softmax_tflite(at: Site, x: Stored, axis: int = -1) -> Stored:
     x = at.out.last(x, axis)
     return at.out.emit("SOFTMAX", [x], x, schema.SoftmaxOptionsT(1.0), encoding=at.writes)
@@ -314,7 +325,7 @@ OPS: dict[str, Op] = {
     "LayerNormalization": _norm(layer_norm, layer_norm_tflite, onnx=layer_norm_onnx, **_ON_ROWS),
     "LogSoftmax": _softmax(
         lambda x, axis=-1: x.log_softmax(axis), log_softmax_tflite, fixed=LOG_PROBABILITIES,
-        forms={"softmax kernel": softmax_kernel},
+        forms={"softmax kernel": log_softmax_by_kernel},
     ),
     "RMSNorm": _norm(rms_norm, rms_norm_tflite, onnx=rms_norm_onnx, **_ON_ROWS),
     "Softmax": _softmax(

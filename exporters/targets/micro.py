@@ -78,7 +78,7 @@ MICRO = Target(
         **each(12.0, "GlobalAveragePool AveragePool ReduceMean ReduceSum"),
         **each(30.0, "Add Sub Mul Neg"),
         **each(90.0, "PRelu Div Softmax"),
-        **each(250.0, f"{NORMS} ReduceL2"),
+        **each(250.0, f"{NORMS} ReduceL2 LogSoftmax"),
         "MatMul": 3.0,
     },
     narrow_forms=FORMS,

@@ -46,6 +46,12 @@ class RowSteps:
         factor = self.rough_rsqrt(self.product(root, rough, 4.0), 1 / 16)
         return self.product(rough, factor, self.encodings[rough].high)
 
+    def log(self, p: str) -> str:
+        """Of a probability. With u = p^(1/16), ln p is near 8·(u - 1/u): at 0.01, within 1.4%."""
+        t = self.rsqrt(self.rsqrt(self.rsqrt(p)))
+        u = self.rsqrt(t)
+        return self.product(self("Sub", u, self.product(t, u, 2.0), into=up_to(2.0)), 8.0, 16.0)
+
     def over_rms(self, x: str, width: int, epsilon: float) -> str:
         """With any r > 0, and u = r·x:  x / sqrt(mean(x²) + ε) = u / sqrt(mean(u²) + ε·r²)
 

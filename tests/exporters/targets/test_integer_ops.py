@@ -110,11 +110,14 @@ def test_a_norm_is_accurate_in_every_row_whatever_its_size(norm, target, tmp_pat
     assert sqnr(spread.expected(feed), found, axis=(0, 2)).min() > 30
 
 
+@pytest.mark.parametrize("size", [1, 40], ids=["doubtful", "confident"])
 @pytest.mark.parametrize("target", TARGETS)
-def test_a_classifier_may_end_in_log_softmax(target, tmp_path):
+def test_a_classifier_may_end_in_log_softmax(target, size, tmp_path):
     torch.manual_seed(0)
-    classifier = Case(nn.Sequential(nn.Linear(16, 10), nn.LogSoftmax(-1)), input=normal(40, 16))
-    assert classifier.sqnr(classifier.write(target, tmp_path)) > 35
+    layers = nn.Sequential(nn.Linear(16, 10), nn.LogSoftmax(-1))
+    classifier = Case(layers, input=size * normal(40, 16))
+    assert classifier.sqnr(path := classifier.write(target, tmp_path)) > 35
+    assert not (target.startswith("ethos") and left_on_cpu(path))
 
 
 def test_the_u85_takes_a_whole_encoder(tmp_path):
