@@ -17,7 +17,20 @@ from edge8.exporters.tflite.detours import DETOURS
 from edge8.exporters.tflite.reader import TfliteFile
 
 # By network and bits, the least arena in which it loads and runs on a Cortex-M4 and an M55.
-ARENAS = {}
+ARENAS = {
+    ("dense", 8): (1808, 2064),
+    ("dense", 16): (2944, 2944),
+    ("deep", 8): (14752, 14752),
+    ("deep", 16): (19664, 28880),
+    ("depthwise", 8): (6816, 17616),
+    ("depthwise", 16): (9616, 9616),
+    ("one row", 8): (3392, 3872),
+    ("one row", 16): (5744, 5744),
+    ("transposed", 8): (4384, 4416),
+    ("transposed", 16): (15296, 15296),
+    ("attention", 8): (1440, 1504),
+    ("attention", 16): (4480, 4480),
+}
 
 # Stands in for the board: it gives the bytes in the file `output` if its input is the file `input`.
 BOARD = r"""
