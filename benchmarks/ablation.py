@@ -66,11 +66,11 @@ def steps(statistics: Statistics, samples: Samples) -> Iterator[tuple[str, Plan,
     yield row("+ widening", nearest, widened)
     yield row("+ bias correction", without_compensation(statistics), widened)
     yield row("+ compensated rounding", statistics, widened)
-    yield (last := row("+ equalized channels: the default", statistics, default))
+    yield (last := row("+ equalized channels: the first plan", statistics, default))
     yield "+ refinement", refine(last[1], samples), default.time
     for count in (32, 16):
         few = calibrate(statistics.model, samples.spread(count), EFFORTS["default"])
-        yield row(f"the default on {count} samples", few, choose(few))
+        yield row(f"the first plan on {count} samples", few, choose(few))
 
 
 def main(case: Path, scratch: Path) -> None:
