@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
+from flatbuffers.table import Table
 
 from edge8.exporters.boundary import METADATA_KEY, Metadata, Range, TensorSpec, covered
 from edge8.exporters.errors import Edge8Error
@@ -15,7 +16,8 @@ from edge8.exporters.tflite.calls import FileOp, FileTensor
 from edge8.exporters.tflite.file import TYPE_NAMES
 
 OP_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
-TYPE_FIELD = 6  # its place in a Tensor's vtable
+# Places in the vtables of a Model, a SubGraph and a Tensor.
+SUBGRAPHS_FIELD, TENSORS_FIELD, TYPE_FIELD = 8, 4, 6
 
 
 class TfliteFile:
@@ -92,11 +94,12 @@ class TfliteFile:
     def retyped(self, names: Collection[str], kind: str) -> bytes:
         """The same bytes, but for the type of these tensors, none of which is float32."""
         content = bytearray(self.content)
-        for x in _vector(self._graph, "Tensors"):
+        graph = _item(Table(content, int.from_bytes(content[:4], "little")), SUBGRAPHS_FIELD, 0)
+        for index, x in enumerate(_vector(self._graph, "Tensors")):
             if _text(x.Name()) in names:
-                content[x._tab.Pos + x._tab.Offset(TYPE_FIELD)] = vars(schema.TensorType)[
-                    kind.upper()
-                ]
+                tensor = _item(graph, TENSORS_FIELD, index)
+                place = tensor.Pos + tensor.Offset(TYPE_FIELD)
+                content[place] = vars(schema.TensorType)[kind.upper()]
         return bytes(content)
 
     @property
@@ -176,3 +179,7 @@ def _vector(table: Any, field: str) -> list[Any]:
 
 def _text(name: bytes | None) -> str:
     return (name or b"").decode(errors="replace")
+
+
+def _item(table: Table, field: int, index: int) -> Table:
+    return Table(table.Bytes, table.Indirect(table.Vector(table.Offset(field)) + 4 * index))
