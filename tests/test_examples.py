@@ -45,7 +45,7 @@ def test_timm_classifier(tmp_path):
     torch.manual_seed(0)
     small = {"input_size": (3, 32, 32), "crop_pct": 1.0, "mean": (0.5,) * 3, "std": (0.5,) * 3}
     model = timm.create_model("test_efficientnet", num_classes=10, pretrained_cfg_overlay=small)
-    pixels = np.random.default_rng(0).integers(256, size=(20, 32, 32, 3), dtype=np.uint8)
+    pixels = np.random.default_rng(0).integers(256, size=(64, 32, 32, 3), dtype=np.uint8)
     (photos := tmp_path / "photos").mkdir()
     for index, image in enumerate(pixels):
         Image.fromarray(image).save(photos / f"{index}.png")
@@ -67,7 +67,7 @@ def test_hugging_face_encoder(tmp_path):
     for part in (encoder, tokenizer):
         part.save_pretrained(tmp_path / "model")
     random = np.random.default_rng(0)
-    lines = [" ".join(random.choice(words[5:], length)) for length in [3, 9, 5, 12] * 4]
+    lines = [" ".join(random.choice(words[5:], length)) for length in [3, 9, 5, 12] * 16]
     (tmp_path / "sentences.txt").write_text("\n".join(lines))
     script = example("hugging_face_encoder")
     result = script["quantize"](tmp_path / "model", tmp_path / "sentences.txt", tmp_path / "out")

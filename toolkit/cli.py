@@ -1,6 +1,5 @@
 """The command line: joins the commands, draws progress, and turns faults into messages."""
 
-import atexit
 import gc
 import os
 import signal
@@ -83,7 +82,6 @@ def main() -> None:
     arguments = [argument for argument in sys.argv[1:] if argument != "--debug"]
     # The libraries make a million objects that live to the end, and start threads that only spin.
     gc.set_threshold(200_000)
-    atexit.register(gc.freeze)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Leave as on Ctrl-C, so that temporary files are removed.
     with suppress(ValueError):
