@@ -67,7 +67,7 @@ def test_hugging_face_encoder(tmp_path):
     for part in (encoder, tokenizer):
         part.save_pretrained(tmp_path / "model")
     random = np.random.default_rng(0)
-    lines = [" ".join(random.choice(words[5:], length)) for length in [3, 9, 5, 12] * 16]
+    lines = [" ".join(random.choice(words[5:], length)) for length in [3, 9, 5, 12] * 32]
     (tmp_path / "sentences.txt").write_text("\n".join(lines))
     script = example("hugging_face_encoder")
     result = script["quantize"](tmp_path / "model", tmp_path / "sentences.txt", tmp_path / "out")
