@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
 
 from benchmarks import scoring
 from benchmarks.cases import Case
@@ -17,8 +16,6 @@ log = logging.getLogger(__name__)
 
 CLOSE_DB = 3
 RUNTIMES = {".onnx": "ONNX Runtime", ".tflite": "LiteRT"}
-
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from edge8.exporters.graph.nodes import (
     rank,
 )
 from edge8.exporters.ops.entry import Scale, Trait
-from edge8.exporters.ops.function import Function, following_function, function_of
+from edge8.exporters.ops.function import Function, function_of, past_clip
 from edge8.exporters.ops.indexing import is_embedding
 from edge8.exporters.ops.layers import (
     by_column,
@@ -132,10 +132,8 @@ class CostModel:
         variant = ("to int8" if narrowing else "from int8") + ", image" * (rank(value) == 4)
         size = self.found.sizes[value]
         work = {f"conversion: {variant}": size, "node: conversion": 1}
-        clipped = (function := following_function(value)) and function.clips_to
-        readers = value.consumers()[0].successors() if clipped else value.consumers()
-        slowed = {op_of(node) for node in readers if narrowing} & self.target.after_float.keys()
-        return work | {f"after_float/{op}": size for op in sorted(slowed)}
+        readers = map(op_of, past_clip(value).consumers() if narrowing else ())
+        return work | {f"after_float/{op}": size for op in readers if op in self.target.after_float}
 
     def _option(
         self, kernel: Kernel, work: Work, noise: float = 0, float_weights: int = 0

@@ -27,7 +27,7 @@ from edge8.calibration.statistics.gather import Statistics
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.graph.nodes import captured, describe
 from edge8.exporters.ops.entry import Trait
-from edge8.exporters.ops.function import following_function
+from edge8.exporters.ops.function import past_clip
 from edge8.exporters.ops.layers import is_layer
 from edge8.exporters.ops.table import data_operands, has, is_assembly, is_view
 from edge8.exporters.targets.target import Target, Work
@@ -192,9 +192,7 @@ class Chooser:
         return option.time + option.float_weights * self.weight_time
 
     def tensor_noise(self, value: ir.Value, equalized: bool) -> float:
-        function = following_function(value)
-        if function and function.clips_to and not equalized:
-            value = self.readers[value][0].outputs[0]
+        value = value if equalized else past_clip(value)
         return self.found.variant(value, equalized).histogram.best[1]
 
     def border(self, equalization: Equalization, value: ir.Value) -> Work:
@@ -224,8 +222,7 @@ class Chooser:
 
     def is_adopted(self, value: ir.Value) -> bool:
         """Whether a narrow reader would lend the value its own encoding, to clip for free."""
-        function = following_function(value)
-        return bool(function and function.clips_to)
+        return past_clip(value) is not value
 
     def assign(self, price: float) -> Assignment:
         def borders_cost(equalization: Equalization) -> float:

@@ -167,3 +167,9 @@ def following_function(value: ir.Value) -> Function | None:
     """The activation that alone reads this value, if one does."""
     reader = sole_reader(value)
     return function_of(reader) if reader and op_of(reader) == "Activation" else None
+
+
+def past_clip(value: ir.Value) -> ir.Value:
+    """The result of the clip that alone reads the value, or else the value itself."""
+    function = following_function(value)
+    return value.consumers()[0].outputs[0] if function and function.clips_to else value

@@ -12,7 +12,7 @@ def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        yield "   ".join(map(str.ljust, row, widths, strict=False)).rstrip()
+        yield "   ".join(map(str.ljust, row, widths, strict=True)).rstrip()
 
 
 def counted(number: int, noun: str) -> str:
