@@ -26,7 +26,7 @@ from edge8.exporters.boundary import Feed, Pixels
 from edge8.exporters.graph.evaluate import Evaluator
 from edge8.exporters.graph.nodes import fixed_batch, is_live, name_of
 from edge8.exporters.graph.program import Program
-from edge8.exporters.graph.shapes import readers_of_sizes
+from edge8.exporters.graph.shapes import after_selections, readers_of_sizes
 from edge8.exporters.plan.plan import Plan
 from edge8.exporters.plan.rewrites.finish import finish
 from edge8.exporters.plan.rewrites.pixel_input import as_taken, exact_encoding
@@ -95,7 +95,7 @@ class Pipeline:
     def __init__(self, model: ir.Model, samples: Samples, example: Feed, request: Request) -> None:
         self.samples, self.example, self.request = samples, example, request
         named = matching_nodes(model.graph, request.keep_float)
-        self.keep_wide = named | readers_of_sizes(model.graph)
+        self.keep_wide = named | readers_of_sizes(model.graph) | after_selections(model.graph)
         taken = partial(as_taken, Plan(Program.of(model), offsets=request.offsets))
         shifted = replace(samples, read=lambda row: taken(samples.read(row)))
         self.statistics = calibrate(model, shifted, request.effort, request.seed, request.device)

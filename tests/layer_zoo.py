@@ -86,6 +86,7 @@ ON_IMAGES = {
     "response norm": lambda x: F.local_response_norm(x, 3, alpha=1.0),
     "unit length": F.normalize,
     "unfold": lambda x: F.unfold(x, 3, padding=1, stride=2),
+    "fold": lambda x: F.fold(F.unfold(x, (3, 2), 2, 1, 2), (8, 8), (3, 2), 2, 1, 2),
     "roll": lambda x: x.roll((2, -3), (2, 3)),
     "windows": windows,
     "assignment": assign,

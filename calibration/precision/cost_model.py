@@ -149,6 +149,8 @@ class CostModel:
         found, target, op = self.found, self.target, op_of(node)
         values = [v for v in (*node.inputs, *node.outputs) if v is not None and v in found.sizes]
         size = max((found.sizes[value] for value in values), default=0.0)
+        if has(node, Trait.SELECTS) and target.wide_bits:
+            return
         if not values or op == "Shape":
             yield self._option(FLOAT, {})
         elif kind := kind_of(node):
@@ -176,7 +178,10 @@ class CostModel:
         masked = any(self.found.plain[value].histogram.masked for value in values)
         return (
             entry(node).bounded(node)
-            and (has(node, Trait.LOCATES) or all(is_live(v) or not v.uses() for v in node.outputs))
+            and (
+                has(node, Trait.LOCATES | Trait.RANKS)
+                or all(is_live(v) or not v.uses() for v in node.outputs)
+            )
             and all(
                 array is None or (array.size and np.abs(array).max() < HUGE) for array in arrays
             )

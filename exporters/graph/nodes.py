@@ -87,9 +87,9 @@ def rank(value: ir.Value) -> int | None:
 
 
 def shape_of(value: ir.Value) -> tuple[int, ...]:
-    """For a graph whose shapes are fixed."""
+    """For a graph whose shapes are fixed. A length that the input's values decide is -1."""
     assert value.shape is not None
-    return value.shape.numpy()
+    return tuple(size if isinstance(size, int) else -1 for size in value.shape)
 
 
 def sole_reader(value: ir.Value) -> ir.Node | None:

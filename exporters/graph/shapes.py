@@ -1,5 +1,7 @@
 """What follows from sizes alone."""
 
+from contextlib import suppress
+
 import numpy as np
 import onnx_ir as ir
 import torch
@@ -8,6 +10,7 @@ from onnxscript.optimizer import fold_constants
 from torch import Tensor
 
 from edge8.exporters.boundary import Array, Feed
+from edge8.exporters.errors import Edge8Error
 from edge8.exporters.graph.evaluate import Evaluator
 from edge8.exporters.graph.nodes import (
     captured,
@@ -47,20 +50,50 @@ def fix_shapes(model: ir.Model, example: Feed) -> ir.Model:
 def _trace(model: ir.Model, example: Feed) -> dict[ir.Value, Array]:
     """Give every value its shape and type. Returns the data of those that only shapes decide."""
     known: dict[ir.Value, Array] = {}
+    others = _shapes_of_selections(model, example)
 
     def observe(value: ir.Value, x: Tensor) -> None:
         node, array = value.producer(), x.numpy()
-        value.shape, value.dtype = ir.Shape(array.shape), ir.DataType.from_numpy(array.dtype)
+        lengths = zip(array.shape, *others.get(value, ()), strict=False)
+        value.shape = ir.Shape(sizes[0] if len({*sizes}) == 1 else None for sizes in lengths)
+        value.dtype = ir.DataType.from_numpy(array.dtype)
         value.meta["large"] = _is_large(array)
         if node and not has(node, Trait.RANDOM):
             sources = [*filter(None, node.inputs), *captured(node)]
             fixed = all(v in known or v.const_value is not None for v in sources)
-            if fixed or has(node, Trait.SIZES) or not array.size:
+            sized = all(v.shape is None or v.shape.is_static() for v in (*sources, value))
+            if sized and (fixed or has(node, Trait.SIZES) or not array.size):
                 known[value] = array
 
     with torch.no_grad():
         Evaluator(model)(example, observe)
     return known
+
+
+def _shapes_of_selections(model: ir.Model, example: Feed) -> dict[ir.Value, list[tuple[int, ...]]]:
+    """The shapes that values take when every selection has none, two or three members."""
+    found: dict[ir.Value, list[tuple[int, ...]]] = {}
+
+    def observe(value: ir.Value, x: Tensor) -> Tensor:
+        if has(node := value.producer(), Trait.SELECTS):
+            by_column = op_of(node) == "NonZero"
+            x = x.new_zeros((len(x), count) if by_column else (count, x.shape[1]))
+        found.setdefault(value, []).append(tuple(x.shape))
+        return x
+
+    for count in (0, 2, 3) if after_selections(model.graph) else ():  # noqa: B007
+        with torch.no_grad(), suppress(Edge8Error):  # a model may count on finding something
+            Evaluator(model)(example, observe)
+    return found
+
+
+def after_selections(graph: ir.Graph) -> set[ir.Node]:
+    """The nodes that select by value, and all that follow them. They run in float."""
+    found: set[ir.Node] = set()
+    for node in graph:
+        if has(node, Trait.SELECTS) or not found.isdisjoint(node.predecessors()):
+            found.add(node)
+    return found
 
 
 def _is_large(array: Array) -> bool:

@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from edge8.exporters.boundary import METADATA_KEY, Port
-from edge8.exporters.graph.nodes import DOMAIN, captured, constant, name_of, op_of, rank
+from edge8.exporters.graph.nodes import DOMAIN, captured, constant, is_float, name_of, op_of, rank
 from edge8.exporters.onnx.builder import OnnxBuilder, OnnxTensor, held
 from edge8.exporters.onnx.site import OnnxSite
 from edge8.exporters.ops.entry import Scale, Trait
@@ -120,7 +120,10 @@ class _Writer:
         }
         _rename_captured(proto, renamed)
         self.out.graph.node.append(proto)
-        return [self.out.quantize(name, name, at.writes) for name in names]
+        results = zip(names, map(is_float, node.outputs), strict=True)
+        return [
+            self.out.quantize(name, name, at.writes if real else None) for name, real in results
+        ]
 
     def _operand(self, at: OnnxSite, position: int) -> str:
         node = at.node

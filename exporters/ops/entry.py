@@ -42,6 +42,8 @@ class Trait(Flag):
     NORM = auto()
     SOFTMAX = auto()
     LOCATES = auto()  # its result is the index of an extreme
+    RANKS = auto()  # the order of its results depends on values
+    SELECTS = auto()  # and so does their number
     SIZES = auto()  # it reads only its operand's shape
     INDIFFERENT = auto()  # what it reads need not be accurate
     RANDOM = auto()
@@ -104,6 +106,8 @@ class Op:
     # Where the integer or the ONNX spelling differs. Without `onnx`, the node is copied.
     integer_tflite: Lowering | None = None
     onnx: Callable[[OnnxSite], OnnxTensor | None] | None = None
+    # For tensors whose lengths depend on values. Elementwise ops and reductions need none.
+    unsized: Lowering | None = None
     # The forms that a target may name. Each gives its steps, or None where it does not apply.
     forms: Mapping[str, Callable[[ir.Node, Choice], Steps | None]] = field(default_factory=dict)
 

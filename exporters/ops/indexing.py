@@ -1,4 +1,4 @@
-"""Ops that pick or place elements by index."""
+"""Ops that pick elements by index."""
 
 import math
 from dataclasses import replace
@@ -26,9 +26,10 @@ from edge8.exporters.ops.entry import Op, Trait, view
 from edge8.exporters.plan.choice import Choice, Steps
 from edge8.exporters.plan.encoding import CODES, Encoding
 from edge8.exporters.plan.forms.rows import RowSteps, up_to
+from edge8.exporters.tflite import unsized
 from edge8.exporters.tflite.builder import FLOAT32, Builder, Stored, integers, literal
-from edge8.exporters.tflite.elementwise import binary, predicate, unary
-from edge8.exporters.tflite.pieces import from_the_start, join, look_up, take
+from edge8.exporters.tflite.elementwise import binary, predicate
+from edge8.exporters.tflite.pieces import from_the_start, look_up, take
 from edge8.exporters.tflite.site import Site, fixed
 
 # A smaller table is not worth a scale for each row.
@@ -42,7 +43,7 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    return x.gather(axis, _from_the_start(indices, x.shape[axis]))
+    return x.gather(axis, nonnegative(indices, x.shape[axis]))
 
 
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
@@ -51,33 +52,11 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     return x[indices.unbind(-1)]
 
 
-def scatter_elements(
-    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
-) -> Tensor:
-    if reduction != "none":
-        raise NotImplementedError
-    return x.scatter(axis, _from_the_start(indices, x.shape[axis]), updates)
-
-
-def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
-    if reduction != "none":
-        raise NotImplementedError
-    return x.index_put(indices.unbind(-1), updates)
-
-
-def top_k(
-    x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, sorted: int = 1
-) -> tuple[Tensor, ...]:
-    """Of equal values the first comes first, which torch.topk does not promise."""
-    ranked = x.sort(dim=axis, descending=bool(largest), stable=True)
-    return tuple(part.narrow(axis, 0, int(k)) for part in ranked)
-
-
 def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
     return (torch.triu if upper else torch.tril)(x, 0 if k is None else int(k))
 
 
-def _from_the_start(indices: Tensor, length: int) -> Tensor:
+def nonnegative(indices: Tensor, length: int) -> Tensor:
     return indices.long() + length * (indices < 0)
 
 
@@ -151,7 +130,7 @@ def _times_plus(out: Builder, x: Stored, factor: Array, offset: Array) -> Stored
     return binary(out, "ADD", binary(out, "MUL", x, integers(factor)), integers(offset))
 
 
-def _element_places(out: Builder, shape: tuple[int, ...], indices: Stored, axis: int) -> Stored:
+def element_places(out: Builder, shape: tuple[int, ...], indices: Stored, axis: int) -> Stored:
     """The flat positions that the indices of GatherElements and ScatterElements name."""
     grids, steps = np.indices(indices.shape), _steps(shape)
     grids[axis] = 0
@@ -159,7 +138,7 @@ def _element_places(out: Builder, shape: tuple[int, ...], indices: Stored, axis:
     return _times_plus(out, indices, steps[axis], np.tensordot(steps, grids, 1))
 
 
-def _row_places(out: Builder, shape: tuple[int, ...], indices: Stored, batch_dims: int) -> Stored:
+def row_places(out: Builder, shape: tuple[int, ...], indices: Stored, batch_dims: int) -> Stored:
     """The same for GatherND and ScatterND, in which each position holds a row."""
     indexed = shape[batch_dims : batch_dims + indices.shape[-1]]
     indices = from_the_start(out, indices, indexed)
@@ -173,18 +152,18 @@ def _row_places(out: Builder, shape: tuple[int, ...], indices: Stored, batch_dim
     return out.reshape(rows, indices.shape[:-1])
 
 
-def _as_rows(out: Builder, x: Stored, axes: int) -> Stored:
+def merge_axes(out: Builder, x: Stored, axes: int) -> Stored:
     return out.reshape(x, (math.prod(x.shape[:axes]), *x.shape[axes:]))
 
 
 def gather_elements_tflite(at: Site, x: Stored, indices: Stored, axis: int = 0) -> Stored:
-    places = _element_places(at.out, x.shape, indices, axis)
-    return look_up(at.out, _as_rows(at.out, x, x.rank), places, 0)
+    places = element_places(at.out, x.shape, indices, axis)
+    return look_up(at.out, merge_axes(at.out, x, x.rank), places, 0)
 
 
 def gather_nd_tflite(at: Site, x: Stored, indices: Stored, batch_dims: int = 0) -> Stored:
-    rows = _as_rows(at.out, x, batch_dims + indices.shape[-1])
-    return look_up(at.out, rows, _row_places(at.out, x.shape, indices, batch_dims), 0)
+    rows = merge_axes(at.out, x, batch_dims + indices.shape[-1])
+    return look_up(at.out, rows, row_places(at.out, x.shape, indices, batch_dims), 0)
 
 
 def gather_nd_onnx(at: OnnxSite) -> OnnxTensor | None:
@@ -197,55 +176,6 @@ def gather_nd_onnx(at: OnnxSite) -> OnnxTensor | None:
     y = at.out.view("Reshape", at.read(0), [np.array([-1, *shape[depth:]])], f"{at.name}#rows")
     y = at.out.view("Gather", y, [places], f"{at.name}#picked")
     return at.out.view("Reshape", y, [np.array(shape_of(at.node.outputs[0]))], at.name)
-
-
-def _overwrite(out: Builder, rows: Stored, places: Stored, updates: Stored, how: str) -> Stored:
-    """With known places, a scatter picks each row from the old ones or from the updates."""
-    if how != "none":
-        raise NotImplementedError(f"edge8 writes only scatters that overwrite, not {how!r}")
-    known, count = fixed(places, "index").ravel(), rows.shape[0]
-    sources = np.arange(count)
-    sources[known] = count + np.arange(len(known))
-    both = join(out, [rows, out.reshape(updates, (len(known), *rows.shape[1:]))], 0)
-    return take(out, both, sources.tolist(), 0)
-
-
-def scatter_elements_tflite(
-    at: Site, x: Stored, indices: Stored, updates: Stored, axis: int = 0, reduction: str = "none"
-) -> Stored:
-    out, axis = at.out, axis % x.rank
-    lines = np.moveaxis(fixed(indices, "index"), axis, 0).reshape(indices.shape[axis], -1)
-    if lines.shape[1] * x.shape[axis] == math.prod(x.shape) and (lines == lines[:, :1]).all():
-        # Whole slices are assigned, which needs no index for each element.
-        perm = [axis, *(other for other in range(x.rank) if other != axis)]
-        places = integers(lines[:, 0] % x.shape[axis])
-        y = _overwrite(out, x.permuted(perm), places, updates.permuted(perm), reduction)
-        return y.permuted(np.argsort(perm).tolist())
-    places = _element_places(out, x.shape, indices, axis)
-    y = _overwrite(out, _as_rows(out, x, x.rank), places, updates, reduction)
-    return out.reshape(y, x.shape)
-
-
-def scatter_nd_tflite(
-    at: Site, x: Stored, indices: Stored, updates: Stored, reduction: str = "none"
-) -> Stored:
-    out, places = at.out, _row_places(at.out, x.shape, indices, 0)
-    y = _overwrite(out, _as_rows(out, x, indices.shape[-1]), places, updates, reduction)
-    return out.reshape(y, x.shape)
-
-
-def top_k_tflite(
-    at: Site, x: Stored, k: Stored, axis: int = -1, largest: int = 1, sorted: int = 1
-) -> list[Stored]:
-    out, count = at.out, fixed(k, "k").item()
-    if x.dtype.name not in ("float32", "int32", "int64"):
-        raise NotImplementedError(f"edge8 ranks no {x.dtype.name}")
-    x = out.last(x if largest else unary(out, "NEG", x), axis)
-    like = replace(x, shape=at.shape, data=None)
-    values, indices = out.declare(like), out.declare(replace(like, dtype=np.dtype(np.int32)))
-    inputs = [out.index(x), out.index(integers(count))]
-    out.file.add_operator("TOPK_V2", inputs, [values.index, indices.index])
-    return [values if largest else unary(out, "NEG", values), out.cast(indices, np.int64)]
 
 
 def trilu_tflite(at: Site, x: Stored, k: Stored | None = None, upper: int = 1) -> Stored:
@@ -277,13 +207,10 @@ OPS = {
     "CumSum": Op(cumulative_sum, cumulative_sum_tflite),
     "Gather": view(
         gather, gather_tflite, Trait.PICKS, weights=(0,), onnx=gather_onnx,
-        forms={"scaled rows": scaled_rows},
+        forms={"scaled rows": scaled_rows}, unsized=unsized.gather,
     ),
     "GatherElements": view(gather_elements, gather_elements_tflite),
-    "GatherND": view(gather_nd, gather_nd_tflite, onnx=gather_nd_onnx),
+    "GatherND": view(gather_nd, gather_nd_tflite, onnx=gather_nd_onnx, unsized=unsized.gather_nd),
     "OneHot": Op(None, one_hot_tflite),
-    "ScatterElements": Op(scatter_elements, scatter_elements_tflite),
-    "ScatterND": Op(scatter_nd, scatter_nd_tflite),
-    "TopK": Op(top_k, top_k_tflite, Trait.SEVERAL),
     "Trilu": Op(trilu, trilu_tflite),
 }  # fmt: skip

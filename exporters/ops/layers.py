@@ -33,6 +33,7 @@ from edge8.exporters.tflite.windows import (
     Ints,
     Window,
     as_image,
+    frames_as_channels,
     from_image,
     image_shape,
     in_two_axes,
@@ -168,6 +169,19 @@ def linear_tflite(at: Site, x: Stored, w: Stored, b: Stored) -> Stored:
     return _fully_connected(at, at.out.last(x, -1), _weights(at, w), b, shape=at.shape)
 
 
+def _frame_by_frame(
+    lower: Lowering, at: Site, x: Stored, frames: Array, weight: Array, *rest: Any, **settings: Any
+) -> Stored:
+    """TFLite's CONV_3D has no integer kernel, so the taps in depth become channels of an image."""
+    batch, channels, depth, *size = at.shape
+    weights = {1: replace(at.weights[1], codes=weight)} if at.weights else {}
+    flat = replace(at, weights=weights, shapes=((batch * depth, channels, *size),))
+    images = frames_as_channels(at.out, x, frames, settings["group"])
+    y = lower(flat, images, literal(weight), *rest, **settings)
+    assert isinstance(y, Stored)
+    return from_image(at, y)
+
+
 def conv_tflite(
     at: Site,
     x: Stored,
@@ -182,6 +196,12 @@ def conv_tflite(
     if at.choice.kernel.dynamic:  # only this op gives each pixel a scale of its own
         matrix = weight.reshape(len(weight), -1)
         return _fully_connected(at, out.last(x, 1), matrix, b, shape=at.shape)
+    if x.rank == 5:
+        starts = np.arange(at.shape[2]) * strides[0] - pads[0]
+        frames = np.add.outer(starts, np.arange(weight.shape[2]) * dilations[0])
+        flat = weight.swapaxes(1, 2).reshape(len(weight), -1, *weight.shape[3:])
+        window_2d = strides[1:], dilations[1:], [*pads[1:3], *pads[4:]]
+        return _frame_by_frame(conv_tflite, at, x, frames, flat, b, *window_2d, group=group)
     x, window = as_image(out, x), Window.of(at, weight.shape[2:], strides, dilations, pads)
     x, padding = window.padded(out, x)
     weight = weight.reshape(image_shape(weight.shape))
@@ -212,6 +232,15 @@ def conv_transpose_tflite(
 ) -> Stored:
     """TFLite's has no groups, dilation or padding: zeros in the kernel and a crop do for them."""
     out, weight = at.out, _weights(at, w)
+    if x.rank == 5:
+        reaches = np.arange(weight.shape[2]) * dilations[0] - pads[0]
+        frames, rest = np.divmod(np.subtract.outer(np.arange(at.shape[2]), reaches), strides[0])
+        flat = np.moveaxis(weight.reshape(group, -1, *weight.shape[1:]), 3, 1)
+        return _frame_by_frame(
+            conv_transpose_tflite, at, x, np.where(rest, -1, frames),
+            flat.reshape(-1, *flat.shape[3:]), b, strides[1:], dilations[1:], pads[1:3],
+            group=group, output_padding=(),
+        )  # fmt: skip
     x, weight = as_image(out, x), weight.reshape(image_shape(weight.shape))
     (dy, dx), strides = in_two_axes(dilations), in_two_axes(strides)
     before, result = in_two_axes(pads[: len(dilations)], 0), image_shape(at.shape)

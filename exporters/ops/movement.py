@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from edge8.exporters.graph.nodes import attributes, constant_operand, operand
 from edge8.exporters.ops.entry import Axes, Op, Scale, Trait, first_operand, same_axes, view
 from edge8.exporters.ops.steps import MOST_PARTS
+from edge8.exporters.tflite import unsized
 from edge8.exporters.tflite.builder import FLOAT32, Stored, literal, plain
 from edge8.exporters.tflite.pieces import (
     by_position,
@@ -250,30 +251,43 @@ def space_to_depth_tflite(at: Site, x: Stored, blocksize: int) -> Stored:
     return at.out.restate(at.out.arrange(blocks, (0, 2, 4, 3, 5, 1)), at.shape, (0, 2, 3, 1))
 
 
-def _reshaping(evaluate: Callable[..., Tensor]) -> Op:
+def _reshaping(evaluate: Callable[..., Tensor], **rest: Any) -> Op:
     traits = Trait.MOVES | Trait.RESHAPES
-    return view(evaluate, reshape_tflite, traits, axes=reshaped_axes, carries=reshape_carries)
+    return view(
+        evaluate, reshape_tflite, traits, axes=reshaped_axes, carries=reshape_carries, **rest
+    )
 
 
 _REPEATS = Trait.PICKS | Trait.EXPANDS
 
 OPS = {
     "Concat": Op(
-        lambda *xs, axis: torch.cat(xs, axis), concat_tflite, scale=Scale.SHARED, axes=same_axes
+        lambda *xs, axis: torch.cat(xs, axis),
+        concat_tflite,
+        scale=Scale.SHARED,
+        axes=same_axes,
+        unsized=unsized.concat,
     ),
     "DepthToSpace": view(depth_to_space, depth_to_space_tflite, axes=same_axes),
-    "Expand": view(expand, tile_tflite, _REPEATS | Trait.BROADCASTS),
+    "Expand": view(expand, tile_tflite, _REPEATS | Trait.BROADCASTS, unsized=unsized.expand),
     "Flatten": _reshaping(flatten),
-    "Identity": view(lambda x: x[...], reshape_tflite, Trait.MOVES, axes=same_axes),
-    "Pad": view(pad, pad_tflite, bounded=pads_with_zeros, axes=same_axes),
-    "Reshape": _reshaping(reshape),
-    "Slice": view(slice_, slice_tflite, Trait.PICKS, axes=same_axes),
+    "Identity": view(
+        lambda x: x[...], reshape_tflite, Trait.MOVES, axes=same_axes, unsized=lambda at, x: x
+    ),
+    "Pad": view(pad, pad_tflite, bounded=pads_with_zeros, axes=same_axes, unsized=unsized.pad),
+    "Reshape": _reshaping(reshape, unsized=unsized.reshape),
+    "Slice": view(slice_, slice_tflite, Trait.PICKS, axes=same_axes, unsized=unsized.slice_),
     "SpaceToDepth": view(space_to_depth, space_to_depth_tflite, axes=same_axes),
-    "Split": view(split, split_tflite, Trait.SEVERAL, axes=same_axes),
-    "Squeeze": _reshaping(squeeze),
+    "Split": view(split, split_tflite, Trait.SEVERAL, axes=same_axes, unsized=unsized.split),
+    "Squeeze": _reshaping(squeeze, unsized=unsized.squeeze),
     "Tile": view(lambda x, repeats: x.repeat(repeats.tolist()), tile_tflite, _REPEATS),
     "Transpose": view(
-        transpose, transpose_tflite, Trait.MOVES, axes=transposed_axes, carries=first_operand
+        transpose,
+        transpose_tflite,
+        Trait.MOVES,
+        axes=transposed_axes,
+        carries=first_operand,
+        unsized=unsized.transpose,
     ),
-    "Unsqueeze": _reshaping(unsqueeze),
+    "Unsqueeze": _reshaping(unsqueeze, unsized=unsized.unsqueeze),
 }

@@ -13,16 +13,17 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from edge8.exporters.boundary import Array
-from edge8.exporters.graph.nodes import attributes, operand, shape_of
+from edge8.exporters.graph.nodes import attributes, is_used, operand, shape_of
 from edge8.exporters.onnx.builder import OnnxTensor
 from edge8.exporters.onnx.site import OnnxSite
+from edge8.exporters.ops.arithmetic import where_tflite
 from edge8.exporters.ops.entry import Op, Scale, Trait, same_axes, view
 from edge8.exporters.ops.layers import LONGEST_STRIDE, conv_tflite
 from edge8.exporters.ops.taps import Taps
 from edge8.exporters.plan.choice import Choice, Step, Steps, Weights
 from edge8.exporters.plan.encoding import in_16_bits
-from edge8.exporters.tflite.builder import FLOAT32, Stored, literal, plain
-from edge8.exporters.tflite.elementwise import binary, reduce_axes
+from edge8.exporters.tflite.builder import FLOAT32, Stored, integers, literal, plain
+from edge8.exporters.tflite.elementwise import binary, predicate, reduce_axes
 from edge8.exporters.tflite.matrices import mix_taps
 from edge8.exporters.tflite.pieces import take
 from edge8.exporters.tflite.rows import by_channel, encoding_of
@@ -91,6 +92,26 @@ def _is_built_in(x: Stored, dilations: Ints) -> bool:
     return x.rank <= 4 and max(dilations) == 1 and x.dtype == FLOAT32
 
 
+def _inside(places: Array, size: int) -> Array:
+    """A tap on the padding repeats another, which leaves the maximum as it is."""
+    inside = (places >= 0) & (places < size)
+    return np.where(inside, places, (places * inside).max(1, keepdims=True))
+
+
+def _maxima_and_places(at: Site, x: Stored, *window: Ints) -> list[Stored]:
+    """Axis by axis from the last, so that the first of equal values wins."""
+    out, places = at.out, integers(np.arange(math.prod(x.shape)).reshape(x.shape))
+    for axis in reversed(range(2, x.rank)):
+        taps = _inside(_places(at, axis - 2, *window), x.shape[axis])
+        (x, places), *others = [
+            [take(out, y, tap.tolist(), axis) for y in (x, places)] for tap in np.sort(taps).T
+        ]
+        for other, own in others:
+            places = where_tflite(at, predicate(out, "GREATER", other, x), own, places)
+            x = binary(out, "MAXIMUM", x, other)
+    return [x, out.cast(places, np.int64)]
+
+
 def max_pool_tflite(
     at: Site,
     x: Stored,
@@ -99,12 +120,15 @@ def max_pool_tflite(
     dilations: Ints,
     pads: Ints,
     ceil_mode: int = 0,
-) -> Stored:
+    storage_order: int = 0,
+) -> Stored | list[Stored]:
+    if len(at.shapes) > 1 and is_used(at.node.outputs[1]):
+        if storage_order:
+            raise NotImplementedError("it counts its indices by column")
+        return _maxima_and_places(at, x, kernel_shape, strides, dilations, pads)
     if not _is_built_in(x, dilations):
         for axis, size in enumerate(x.shape[2:]):
-            places = _places(at, axis, kernel_shape, strides, dilations, pads)
-            inside = (places >= 0) & (places < size)
-            places = np.where(inside, places, (places * inside).max(1, keepdims=True))
+            places = _inside(_places(at, axis, kernel_shape, strides, dilations, pads), size)
             x, *others = [take(at.out, x, tap.tolist(), 2 + axis) for tap in places.T]
             for other in others:
                 x = binary(at.out, "MAXIMUM", x, other, x.encoding)

@@ -14,7 +14,7 @@ from edge8.exporters.graph.nodes import attributes, constant_operand, operand, s
 from edge8.exporters.ops.entry import Axes, Op, Scale, Trait, same_axes
 from edge8.exporters.plan.choice import Choice, Steps
 from edge8.exporters.plan.forms.rows import RowSteps
-from edge8.exporters.tflite.builder import Stored, integers
+from edge8.exporters.tflite.builder import Stored, integers, plain
 from edge8.exporters.tflite.elementwise import binary, clamp, magnitude, reduce_axes, unary
 from edge8.exporters.tflite.rows import as_rows, row_sum
 from edge8.exporters.tflite.site import Lowering, Site, fixed
@@ -114,20 +114,22 @@ def mean_in_integers(at: Site, x: Stored, axes: Stored | None = None, **settings
 
 def length_by_rows(node: ir.Node, choice: Choice) -> Steps | None:
     """The length of x is its product with its own direction."""
-    if (axis := _only_axis(node)) is None or not (choice.writes and (reads := choice.read(0))):
+    if not (choice.writes and (reads := choice.read(0))):
         return None
-    add, width = RowSteps(reads), shape_of(operand(node))[axis]
+    sizes = [math.prod(shape_of(value)) for value in (operand(node), node.outputs[0])]
+    add, width = RowSteps(reads), sizes[0] // sizes[1]
     terms = add.product("x", add.over_rms("x", width, 0.0), reads.high * math.sqrt(width))
     add("RowSum", terms, factor=width**-0.5, into=choice.writes)
     return add.steps
 
 
-def length_in_integers(at: Site, x: Stored, *_: Stored, **settings: int) -> Stored:
-    if (axis := _only_axis(at.node)) is None:
-        raise NotImplementedError("in integers, edge8 takes a length along one axis only")
-    out, x, axis = at.out, at.out.last(x, axis), axis % x.rank
-    kept = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
-    return out.reshape(out.restate(at.run(at.steps, x=as_rows(out, x)), kept, x.order), at.shape)
+def _length_in_integers(at: Site, x: Stored, axes: Sequence[int]) -> Stored:
+    out, summed = at.out, {axis % x.rank for axis in axes}
+    x = out.arrange(x, sorted(x.order, key=summed.__contains__))
+    sizes, first = x.stored_shape, x.rank - len(summed)
+    merged = out.restate(x, (*sizes[:first], math.prod(sizes[first:])), plain(first + 1))
+    kept = [1 if axis in summed else size for axis, size in enumerate(x.shape)]
+    return out.restate(at.run(at.steps, x=as_rows(out, merged)), kept, x.order)
 
 
 def _reducing(
@@ -147,7 +149,7 @@ OPS = {
     "ReduceL1": _reducing(None, _reduction(_absolute_sum)),
     "ReduceL2": _reducing(
         torch.linalg.vector_norm, _reduction(_length), traits=Trait.REDUCES | Trait.STEEP,
-        integer_tflite=length_in_integers, forms={"norm by rows": length_by_rows},
+        integer_tflite=_reduction(_length_in_integers), forms={"norm by rows": length_by_rows},
     ),
     "ReduceLogSumExp": _reducing(torch.logsumexp, _reduction(_log_sum_exp)),
     "ReduceMax": _reducing(torch.amax, _by("REDUCE_MAX"), scale=Scale.KEPT),

@@ -17,6 +17,8 @@ from edge8.exporters.ops import (
     recurrent,
     reductions,
     resampling,
+    scatters,
+    selection,
     spectra,
     steps,
 )
@@ -25,7 +27,7 @@ from edge8.exporters.ops.function import function_of
 
 FAMILIES = (
     activation, arithmetic, control, curves, indexing, layers, movement, norms, pools, products,
-    recurrent, reductions, resampling, spectra,
+    recurrent, reductions, resampling, scatters, selection, spectra,
 )  # fmt: skip
 OPS: dict[str, Op] = {name: op for family in FAMILIES for name, op in family.OPS.items()}
 # What a step of a form may be.

@@ -94,7 +94,7 @@ ETHOS_U55 = Target(
         **each(0.75, "Mul Neg"),
         **each(1.5, "Add Sub PRelu"),
         "Where": 2.3,
-        **each(14.0, "Softmax LogSoftmax"),  # the latter runs on the CPU
+        **each(14.0, "Softmax LogSoftmax TopK"),  # the last two run on the CPU
         "MatMul": 0.82,
     },
     wide={
@@ -142,7 +142,7 @@ ETHOS_U85 = replace(
         **each(0.3, f"{MOVES} {EXTREMES} {MEANS} ArgMax"),
         **each(0.4, "Add Sub Mul Neg PRelu"),
         "Where": 0.8,
-        **each(6.0, "Softmax LogSoftmax"),
+        **each(6.0, "Softmax LogSoftmax TopK"),
         "MatMul": 1 / 120,
     },
     wide={

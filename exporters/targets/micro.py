@@ -69,7 +69,7 @@ MICRO = Target(
         **each(5.0, f"{_MOVES} ReduceMax ReduceMin ArgMax ArgMin GlobalMaxPool"),
         **each(10.0, "GlobalAveragePool AveragePool ReduceMean ReduceSum"),
         **each(25.0, "Add Sub Mul Neg PRelu"),
-        **each(150.0, "Softmax LogSoftmax"),
+        **each(150.0, "Softmax LogSoftmax TopK"),
         "MatMul": 1.5,
     },
     wide={

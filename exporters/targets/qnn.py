@@ -65,7 +65,7 @@ QNN = Target(
     narrow={
         **each(0.0, RESHAPES),
         **each(1.0, f"{MOVES} {EXTREMES} {MEANS} ArgMax ArgMin Add Sub Mul Neg PRelu Where"),
-        "Softmax": 4.0,
+        **each(4.0, "Softmax TopK"),
         "MatMul": 1 / 100,
     },
     wide={

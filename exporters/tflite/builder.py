@@ -159,6 +159,14 @@ class Builder:
         self.file.add_operator(op, indices, result.index, options, version)
         return result
 
+    def emit_several(
+        self, op: str, inputs: Sequence[Stored], likes: Sequence[Stored]
+    ) -> list[Stored]:
+        indices = [*map(self.index, inputs)]
+        results = [self.declare(replace(like, data=None)) for like in likes]
+        self.file.add_operator(op, indices, [y.index for y in results])
+        return results
+
     def index(self, x: Stored) -> int:
         return x.index if x.data is None else self.declare(x).index
 
@@ -236,6 +244,13 @@ class Builder:
 
     def reshape(self, x: Stored, shape: Sequence[int]) -> Stored:
         """The source's Reshape. Axes stay where they are stored unless it merges across them."""
+        if -1 in x.shape:  # only axes of one come or go around a length that values decide
+            result = replace(x, shape=tuple(shape), order=plain(len(shape)))
+            if shape.count(-1) > 1:
+                raise NotImplementedError("several of its lengths depend on the input")
+            return (
+                x if x.shape == result.shape else self.emit("RESHAPE", [x, integers(shape)], result)
+            )
         runs = _matching_runs(x.shape, shape)
         stored = [axis for axis in x.order if x.shape[axis] > 1]
         runs.sort(key=lambda run: stored.index(run[0][0]))

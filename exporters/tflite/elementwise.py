@@ -4,13 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from edge8.exporters.plan.encoding import Encoding
-from edge8.exporters.tflite.builder import FLOAT32, Builder, Stored, integers, literal
+from edge8.exporters.tflite.builder import FLOAT32, Builder, Stored, integers, literal, plain
 
 BOOL = np.dtype(bool)
 FUSED_CLAMPS = {(0.0, math.inf): "RELU", (0.0, 6.0): "RELU6"}
@@ -24,6 +25,11 @@ OPTIONS = {
 
 def align(out: Builder, operands: Sequence[Stored]) -> tuple[list[Stored], Stored]:
     """Store broadcasting operands in the order of the largest. Also give the result's form."""
+    if any(-1 in x.shape for x in operands):  # the kernel broadcasts as it runs
+        columns = zip_longest(*(x.shape[::-1] for x in operands), fillvalue=1)
+        shape = tuple(-1 if -1 in sizes else max(sizes) for sizes in columns)[::-1]
+        like = replace(operands[0], shape=shape, order=plain(len(shape)))
+        return [out.arrange(x, plain(x.rank)) for x in operands], like
     shape = np.broadcast_shapes(*(x.shape for x in operands))
     padded = [
         out.reshape(x, (1,) * (len(shape) - x.rank) + x.shape) if x.rank < len(shape) else x
@@ -64,6 +70,8 @@ def magnitude(out: Builder, x: Stored) -> Stored:
 
 
 def clamp(out: Builder, x: Stored, low: float, high: float) -> Stored:
+    if x.data is not None:
+        return replace(x, data=np.asarray(x.data.clip(low, high), x.dtype))
     if (op := FUSED_CLAMPS.get((low, high))) and x.dtype == FLOAT32:
         return unary(out, op, x)
     for op, bound in (("MAXIMUM", low), ("MINIMUM", high)):

@@ -55,7 +55,9 @@ class Subgraph:
         axis: int = 0,
         data: Array | None = None,
     ) -> int:
-        tensor = schema.TensorT(np.array(shape, np.int32), name=name, hasRank=True)
+        tensor = schema.TensorT(np.abs(np.array(shape, np.int32)), name=name, hasRank=True)
+        if -1 in shape:
+            tensor.shapeSignature = np.array(shape, np.int32)
         if not hasattr(schema.TensorType, dtype.name.upper()):
             raise NotImplementedError(f"TFLite has no {dtype.name} tensors")
         if 0 in shape and (data is None or dtype != np.int32):  # a scalar's shape is empty

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from edge8.exporters.boundary import Array
 from edge8.exporters.graph.nodes import attributes
-from edge8.exporters.tflite.builder import Builder, Shape, Stored, channel_last
-from edge8.exporters.tflite.pieces import pad_constant
+from edge8.exporters.tflite.builder import Builder, Shape, Stored, channel_last, plain
+from edge8.exporters.tflite.pieces import join, pad_constant, take
 from edge8.exporters.tflite.site import Site, fixed
 
 NHWC = channel_last(4)
@@ -26,9 +27,25 @@ def torch_pads(pads: Ints) -> list[int]:
 def as_image(out: Builder, x: Stored) -> Stored:
     """Channel-last with two spatial axes: a signal becomes an image one row high."""
     if x.rank not in (3, 4):
-        raise NotImplementedError(f"it has {x.rank - 2} spatial axes, and TFLite takes 1 or 2")
+        raise NotImplementedError(f"it has {x.rank - 2} spatial axes, and edge8 writes up to 3")
     x = out.arrange(x, channel_last(x.rank))
     return out.restate(x, image_shape(x.shape), NHWC)
+
+
+def frames_as_channels(out: Builder, x: Stored, frames: Array, groups: int) -> Stored:
+    """A volume as a batch of images: one for each row of `frames`, which it has side by side.
+
+    A frame that lies outside the volume is zeros. Each group of channels stays together.
+    """
+    batch, channels, depth, height, width = x.shape
+    x, frames = (
+        out.arrange(x, channel_last(5)),
+        np.where((frames >= 0) & (frames < depth), frames, depth),
+    )
+    x = out.restate(x, (batch, depth, height * width * groups, channels // groups), plain(4))
+    x = pad_constant(out, x, [(0, 0), (0, int(frames.max() == depth)), (0, 0), (0, 0)], 0)
+    x = join(out, [take(out, x, tap.tolist(), 1) for tap in frames.T], 3)
+    return out.restate(x, (batch * len(frames), channels * frames.shape[1], height, width), NHWC)
 
 
 def from_image(at: Site, y: Stored) -> Stored:

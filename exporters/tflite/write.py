@@ -13,10 +13,18 @@ import onnx_ir as ir
 from edge8.exporters.boundary import Feed, Port
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.graph.evaluate import is_numeric
-from edge8.exporters.graph.nodes import attributes, constant, describe, is_used, name_of, shape_of
+from edge8.exporters.graph.nodes import (
+    attributes,
+    constant,
+    describe,
+    is_float,
+    is_used,
+    name_of,
+    shape_of,
+)
 from edge8.exporters.graph.program import Program
 from edge8.exporters.graph.shapes import fix_shapes, needs_64_bits
-from edge8.exporters.ops.entry import Trait
+from edge8.exporters.ops.entry import Scale, Trait, same_axes
 from edge8.exporters.ops.table import STEPS, entry, has
 from edge8.exporters.plan.choice import Choice, Step, Steps
 from edge8.exporters.plan.encoding import Encoding
@@ -29,7 +37,7 @@ from edge8.exporters.tflite.elementwise import clamp, unary
 from edge8.exporters.tflite.file import Subgraph, pack
 from edge8.exporters.tflite.ports import read_by_convolution, written_by_convolution
 from edge8.exporters.tflite.reader import name_in_file
-from edge8.exporters.tflite.site import Site
+from edge8.exporters.tflite.site import Lowering, Site
 from edge8.exporters.tflite.windows import NHWC, window_settings
 
 
@@ -127,14 +135,21 @@ class _Writer:
         if is_numeric(array := constant(value)):
             return literal(array)
         is_tensor = isinstance(value.type, ir.TensorType) and array is None
-        if not (is_tensor and value.dtype and value.shape is not None and value.shape.is_static()):
+        if not (is_tensor and value.dtype and value.shape is not None):
             raise NotImplementedError("it needs a type that TFLite's ops do not take")
         sizes = shape_of(value)
         return self.tensors.get(value) or Stored(sizes, plain(len(sizes)), value.dtype.numpy())
 
     def write(self, node: ir.Node) -> None:
         out, op, choice = self.out, entry(node), self.plan.choice(node)
-        if (lower := (choice.writes and op.integer_tflite) or op.tflite) is None:
+        values = [value for value in (*node.inputs, *node.outputs) if value and value.name]
+        unsized = any(-1 in self._tensor(value).shape for value in values)
+        lower = (choice.writes and op.integer_tflite) or op.tflite
+        if unsized and not (op.axes is same_axes and not op.unsized and op.scale != Scale.KEPT):
+            lower = op.unsized or (lower if has(node, Trait.REDUCES | Trait.LOCATES) else None)
+        if lower is None and unsized and op.tflite:
+            raise NotImplementedError("the input's values decide the length of its tensors")
+        if lower is None:
             raise NotImplementedError("edge8 has no TFLite form of this op")
         out.scope, first = name_of(node), len(out.file.tensors)
         out.narrowed = bool(self.plan.target and self.plan.target.wide_bits)
@@ -142,6 +157,8 @@ class _Writer:
             out.convert(self._tensor(value), choice.read(position)) if value else None
             for position, value in enumerate(node.inputs)
         ]
+        if unsized:
+            operands = [x and out.arrange(x, plain(x.rank)) for x in operands]
         shapes = tuple(self._tensor(value).shape if value.name else () for value in node.outputs)
 
         def run(steps: Steps, /, **results: Stored) -> Stored:
@@ -154,10 +171,7 @@ class _Writer:
         site = Site(out, node, choice, self.plan.rounded(node), shapes, run)
         slides = has(node, Trait.WINDOW)
         settings = window_settings(site, *filter(None, operands)) if slides else attributes(node)
-        try:
-            inspect.signature(lower).bind(site, *operands, **settings)
-        except TypeError as fault:
-            raise NotImplementedError(f"edge8 has no TFLite form of this case: {fault}") from None
+        _check_schema(lower, site, operands, settings)
         results = lower(site, *operands, **settings)
         results = results if isinstance(results, list) else [results]
         if out.narrowed and needs_64_bits(node):
@@ -166,11 +180,22 @@ class _Writer:
             raise NotImplementedError("edge8 writes only its first result")
         for value, y in zip(node.outputs, results, strict=False):
             if is_used(value):
+                y = replace(y, shape=shape_of(value)) if unsized else y
                 assert y.shape == shape_of(value), describe(node)
-                self.tensors[value] = y = out.convert(y, choice.writes)
+                self.tensors[value] = y = out.convert(y, choice.writes if is_float(value) else None)
                 if y.index >= first and y.data is None:
                     name = name_of(value) + "#exact" * value.is_graph_output()
                     out.file.tensors[y.index].name = name_in_file(name, y.order)
+
+
+def _check_schema(lower: Lowering, site: Site, operands: list[Any], settings: Any) -> None:
+    signature = inspect.signature(lower)
+    try:
+        signature.bind(site, *operands, **settings)
+    except TypeError:
+        unknown = ", ".join(name for name in settings if name not in signature.parameters)
+        case = f"the attribute {unknown}" if unknown else "these operands and attributes"
+        raise NotImplementedError(f"edge8 has no TFLite form of it with {case}") from None
 
 
 def _write_step(at: Site, step: Step, operands: list[Stored]) -> Stored:

@@ -92,14 +92,13 @@ def test_a_branch_that_shapes_decide_is_written_as_that_branch(tmp_path):
 
 
 def test_every_node_that_cannot_be_written_is_named_at_once(tmp_path):
-    text = """(float[1,2,4,4,4] x, int64[2] shape) => (float[?,?] y, int64[?,?] z) {
-        [volume] c = Conv(x, w) [free] y = Reshape(c, shape) [found] z = NonZero(x) }"""
+    text = """(float[1,2,4,4,4] x, int64[2] shape) => (float[?,?] y, float[?,?,?] z) {
+        [volume] c = Conv(x, w) [free] y = Reshape(c, shape) [found] z = Det(x) }"""
     source = parsed(text, tmp_path / "m.onnx", w=normal(2, 2, 1, 1, 1))
     with pytest.raises(Edge8Error) as refusal:
         check_float(source, {"x": normal(1, 2, 4, 4, 4), "shape": np.array([2, 64])}, tmp_path)
     for line in (
-        "Conv 'volume': it has 3 spatial axes",
         "Reshape 'free': its shape depends on the input",
-        "NonZero 'found': edge8 has no TFLite form",
+        "Det 'found': edge8 has no TFLite form",
     ):
         assert line in str(refusal.value)
