@@ -15,18 +15,22 @@ from edge8.calibration.equalization.apply import proved
 from edge8.calibration.equalization.fit import fit_equalizations
 from edge8.calibration.equalization.groups import find_groups
 from edge8.calibration.equalization.offsets import without_offsets
+from edge8.calibration.equalization.splitting import split_outputs
 from edge8.calibration.precision.frontier import Assignment, Frontier
 from edge8.calibration.precision.patterns import matching_nodes
 from edge8.calibration.precision.planner import Ports, WeightCache, make_plan
 from edge8.calibration.search import first_passing, search
+from edge8.calibration.statistics.focus import Focus
 from edge8.calibration.statistics.gather import Collector, Statistics
 from edge8.calibration.statistics.probe import Probe
 from edge8.calibration.training.refine import refine
-from edge8.exporters.boundary import Feed, Pixels
+from edge8.exporters.boundary import Feed, PartOf, Pixels
+from edge8.exporters.graph.canonical import canonicalize
+from edge8.exporters.graph.checking import Check, float_run
 from edge8.exporters.graph.evaluate import Evaluator
 from edge8.exporters.graph.nodes import fixed_batch, is_live, name_of
 from edge8.exporters.graph.program import Program
-from edge8.exporters.graph.shapes import after_selections, readers_of_sizes
+from edge8.exporters.graph.shapes import after_selections, fix_shapes, readers_of_sizes
 from edge8.exporters.plan.plan import Plan
 from edge8.exporters.plan.rewrites.finish import finish
 from edge8.exporters.plan.rewrites.pixel_input import as_taken, exact_encoding
@@ -62,12 +66,14 @@ class Request:
     effort: Effort = EFFORTS["default"]
     keep_float: Sequence[str] = ()
     only_int8: bool = False
-    integer_io: bool = False
+    io_bits: int | None = None
     preprocessing: Mapping[str, Any] = field(default_factory=dict)
     board: Board = field(default_factory=Board)
     seed: int = 0
     device: str = "cpu"
+    focus: Focus | None = None
     offsets: Mapping[str, float] = field(default_factory=dict)  # which the graph's ports lack
+    parts: Mapping[str, PartOf] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -98,7 +104,11 @@ class Pipeline:
         self.keep_wide = named | readers_of_sizes(model.graph) | after_selections(model.graph)
         taken = partial(as_taken, Plan(Program.of(model), offsets=request.offsets))
         shifted = replace(samples, read=lambda row: taken(samples.read(row)))
-        self.statistics = calibrate(model, shifted, request.effort, request.seed, request.device)
+        names = [*map(name_of, model.graph.outputs)]
+        self.focus = request.focus and request.focus.on(names, request.parts, request.offsets)
+        self.statistics = calibrate(
+            model, shifted, request.effort, request.seed, request.device, self.focus
+        )
         self._rounded: WeightCache = {}
 
     def asked(self, request: Request) -> Self:
@@ -119,9 +129,11 @@ class Pipeline:
         request, pixels = self.request, Pixels.taken(self.request.preprocessing)
         exact = pixels and exact_encoding(pixels)
         given = {pixels.input: exact} if pixels and exact else {}
-        ports = Ports(self._boundary(target), given, request.offsets)
+        ports = Ports(self._boundary(target), given, request.offsets, request.io_bits == 16)
         plan = make_plan(self.statistics, target, assignment, ports, self._rounded)
-        return replace(plan, preprocessing=request.preprocessing, board=request.board)
+        return replace(
+            plan, preprocessing=request.preprocessing, board=request.board, parts=request.parts
+        )
 
     def plan(self, target: Target, goal: Goal = Goal()) -> tuple[Plan, list[Alternative]]:
         """The plan that the goal's measurements lead to, and the others that there are."""
@@ -162,12 +174,15 @@ class Pipeline:
     def _boundary(self, target: Target) -> dict[str, int]:
         """The most bits of each integer input and output. They are 8 if asked for, or enough."""
         request, found = self.request, self.statistics
-        if not (target.integer_boundary or request.integer_io):
+        if not (target.integer_boundary or request.io_bits):
             return {}
         ports = filter(is_live, (*found.model.graph.inputs, *found.model.graph.outputs))
-        fixed, most = request.integer_io or request.only_int8, PORT_SHARE * 10 ** (-target.aim / 10)
+        fixed, most = (
+            request.io_bits or 8 * request.only_int8,
+            PORT_SHARE * 10 ** (-target.aim / 10),
+        )
         return {
-            name_of(v): 8 if fixed or found.plain[v].histogram.best[1] <= most else 16
+            name_of(v): fixed or (8 if found.plain[v].histogram.best[1] <= most else 16)
             for v in ports
         }
 
@@ -175,29 +190,41 @@ class Pipeline:
 def pipelines_for(
     model: ir.Model, samples: Samples, example: Feed, request: Request, targets: Sequence[Target]
 ) -> dict[Target, Pipeline]:
-    """Targets share one, unless offsets or unlike inputs give them different graphs."""
+    """Targets share one, unless sizes or an integer boundary give them different graphs."""
     pixels = Pixels.taken(request.preprocessing)
-    names = {value.name for value in (*model.graph.inputs, *model.graph.outputs) if value.name}
-    plain = cache(lambda: Pipeline(model, samples, example, request))
+    foldable = bool(readers_of_sizes(model.graph)) and len(samples.examples()) == 1
+    sized = cache(
+        lambda: canonicalize(fix_shapes(model, example), Check(float_run(model), [example]))
+    )
+    plain = cache(lambda graph: Pipeline(graph, samples, example, request))
 
     @cache
-    def pipeline(integer_boundary: bool) -> Pipeline:
-        ports = names - {pixels.input if pixels else ""} if integer_boundary else ()
-        graph, offsets = without_offsets(model, samples, ports)
-        if graph is model:
-            return plain()
-        return Pipeline(graph, samples, example, replace(request, offsets=offsets))
+    def in_integers(start: ir.Model, integer_boundary: bool) -> Pipeline:
+        bits = request.io_bits or (8 if request.only_int8 else 16)
+        graph, parts = split_outputs(start, samples, bits) if integer_boundary else (start, {})
+        ports = {name_of(value) for value in (*graph.graph.inputs, *graph.graph.outputs)}
+        ports = ports - {pixels.input if pixels else ""} if integer_boundary else set()
+        graph, offsets = without_offsets(graph, samples, ports)
+        if graph is start:
+            return plain(start)
+        return Pipeline(graph, samples, example, replace(request, offsets=offsets, parts=parts))
 
-    return {
-        target: pipeline(target.integer_boundary or request.integer_io)
-        if target.wide_bits or request.integer_io
-        else plain()
-        for target in targets
-    }
+    def pipeline(target: Target) -> Pipeline:
+        graph = sized() if foldable and target.fixed_shapes else model
+        if target.wide_bits or request.io_bits:
+            return in_integers(graph, target.integer_boundary or bool(request.io_bits))
+        return plain(graph)
+
+    return {target: pipeline(target) for target in targets}
 
 
 def calibrate(
-    model: ir.Model, samples: Samples, effort: Effort, seed: int = 0, device: str = "cpu"
+    model: ir.Model,
+    samples: Samples,
+    effort: Effort,
+    seed: int = 0,
+    device: str = "cpu",
+    focus: Focus | None = None,
 ) -> Statistics:
     size = batch_size(model, samples)
 
@@ -210,7 +237,7 @@ def calibrate(
         return track(whole_batches(model, chosen, size), step, count), count
 
     first = whole_batches(model, some(FEWEST_SAMPLES if effort.quick else SIZING_SAMPLES), size)
-    probe, equalizations = Probe(Evaluator(model, device), first, seed), []
+    probe, equalizations = Probe(Evaluator(model, device), first, seed, focus=focus), []
     affordable = QUICK_WORK // probe.work
     if effort.survey:
         count = max(effort.survey, min(affordable, MOST_QUICK_SURVEYED))

@@ -3,10 +3,10 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from fractions import Fraction
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import msgspec
 import numpy as np
@@ -29,6 +29,13 @@ class TensorSpec:
     dtype: np.dtype[Any]
 
 
+class PartOf(NamedTuple):
+    """The source's output that consecutive outputs make up, along an axis of the source's."""
+
+    name: str
+    axis: int
+
+
 @dataclass(frozen=True)
 class Port:
     """How a file holds a boundary tensor: `stored = source.transpose(permutation)`.
@@ -40,6 +47,12 @@ class Port:
     permutation: tuple[int, ...]
     scale: float | None = None
     zero_point: int = 0
+    part_of: str | None = None
+    axis: int | None = None
+
+    def record(self) -> dict[str, Any]:
+        unused = () if self.part_of else ("part_of", "axis")
+        return {k: v for k, v in asdict(self).items() if k not in unused} | {"layout": self.layout}
 
     @property
     def layout(self) -> str:
@@ -93,12 +106,25 @@ class Metadata:
     def to_json(self) -> str:
         record = {key: value for key, value in asdict(self).items() if key != "state" or value}
         for side in ("inputs", "outputs"):
-            record[side] = [asdict(port) | {"layout": port.layout} for port in getattr(self, side)]
+            record[side] = [port.record() for port in getattr(self, side)]
         return json.dumps(record)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
         return msgspec.json.decode(text, type=cls)
+
+
+def joined[T](
+    names: Sequence[str],
+    outputs: Sequence[T],
+    parts: Mapping[str, PartOf],
+    join: Callable[[list[T], int], T] = np.concatenate,  # type: ignore[assignment]
+) -> list[T]:
+    """The source's outputs, from those of a graph or a file."""
+    groups = defaultdict(list)
+    for name, y in zip(names, outputs, strict=True):
+        groups[parts.get(name, name)].append(y)
+    return [join(ys, key.axis) if isinstance(key, PartOf) else ys[0] for key, ys in groups.items()]
 
 
 def covered(dtype: DTypeLike, scale: float, zero_point: int) -> Range:

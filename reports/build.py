@@ -21,18 +21,19 @@ from edge8.exporters.runtimes.micro import MicroSession
 from edge8.exporters.runtimes.open import open_file
 from edge8.exporters.runtimes.runner import Runner
 from edge8.exporters.write import broken_limits
-from edge8.reports.candidate import Candidate, Written, admit, is_onnx, nameless, size_and_parts
+from edge8.reports.candidate import Candidate, Written, admit, nameless, size_and_parts
 from edge8.reports.context import Context
 from edge8.reports.diagnosis.blocks import computes
 from edge8.reports.diagnosis.diagnose import diagnose, float_plan
 from edge8.reports.metrics import speed
-from edge8.reports.metrics.budget import Budget, Shortfall, score, shortfalls, unmeasured
+from edge8.reports.metrics.budget import Budget, Shortfall, own_score, shortfalls, unmeasured
 from edge8.reports.metrics.parts import Part
 from edge8.reports.metrics.tally import measure_each
 from edge8.reports.metrics.verdict import POOR, judged, verdict
 from edge8.reports.profiling.timing import Latency, time_files
 from edge8.reports.record import FloatFile, OpTime, WideLayer
 from edge8.reports.report import Report
+from edge8.reports.tasks.task import Task
 
 TIMING_SECONDS, BRIEF_TIMING_SECONDS = 0.4, 0.1
 NOT_TRACED = "For error by layer and time per op, give --validate, or leave out --effort fast."
@@ -46,6 +47,7 @@ def build_report(
     budget: Budget | None = None,
     context: Context | None = None,
     brief: bool = False,
+    task: Task | None = None,
 ) -> Report:
     """A `brief` report looks inside a file only if its result needs explaining."""
     budget, context = budget or Budget(), context or Context()
@@ -61,7 +63,7 @@ def build_report(
     for candidate in candidates:
         groups[candidate.rows].append(candidate)
     for rows, group in groups.items():
-        measure_accuracy(reference, group, samples.select(rows), parts)
+        measure_accuracy(reference, group, samples.select(rows), parts, task)
     candidates = [candidate for candidate in candidates if candidate.found.fidelity]
 
     timed = [candidate for candidate in candidates if candidate.runner.timeable]
@@ -88,7 +90,7 @@ def build_report(
         FloatFile(
             float_file.name,
             float_size,
-            score(budget, reference, samples),
+            own.value.value if (own := own_score(budget, reference, samples)) else None,
             float_ops,
         ),
         tuple(
@@ -110,16 +112,22 @@ def distinct_names(files: Sequence[Written]) -> Iterator[str]:
 
 
 def measure_accuracy(
-    reference: Runner, group: Sequence[Candidate], samples: Samples, parts: Sequence[Part]
+    reference: Runner,
+    group: Sequence[Candidate],
+    samples: Samples,
+    parts: Sequence[Part],
+    task: Task | None,
 ) -> None:
     try:
-        results = measure_each(reference, [candidate.runner for candidate in group], samples, parts)
+        results = measure_each(
+            reference, [candidate.runner for candidate in group], samples, parts, task
+        )
     except Edge8Error as fault:
         if len(group) == 1:
             message = nameless(nameless(fault, reference.path), group[0].file.path)
             return group[0].record(failure=message)
         for candidate in group:  # find the file at fault, and keep the others
-            measure_accuracy(reference, [candidate], samples, parts)
+            measure_accuracy(reference, [candidate], samples, parts, task)
         return None
     for candidate, fidelity in zip(group, results, strict=True):
         candidate.record(fidelity=fidelity)
@@ -144,6 +152,12 @@ def describe(candidate: Candidate, float_name: str) -> None:
     counted = (f"Nodes in the form {name!r}: {number}." for name, number in forms.items())
     candidate.record(notes=(*counted, *(plan.notes if plan else ()), *file.notes))
     candidate.record(frontier=file.frontier, advice=file.advice, device_outputs=file.device_outputs)
+    for slot in (slot for slot in candidate.runner.output_slots if slot.further):
+        pieces = ", ".join(part.port.name for part in (slot, *slot.further))
+        candidate.caveat(
+            f"One scale cannot hold {slot.port.part_of}, so the file gives it in parts: join "
+            f"{pieces} along axis {slot.port.axis}."
+        )
     ram, flash = speed.memory_of(vela or candidate.runner, plan)
     if ram is not None:
         candidate.record(npu=vela and speed.npu_of(vela), ram=ram, flash=flash)
@@ -179,7 +193,7 @@ def judge(
     assert found.fidelity
     if samples.dropped_labels:
         candidate.caveat(f"The labels in the data are not used: {samples.dropped_labels}.")
-    metric = score(budget, candidate.runner, samples.select(candidate.rows))
+    metric = own_score(budget, candidate.runner, samples.select(candidate.rows), interval=True)
     flash = (found.flash or found.size) if limit_memory else None
     missed = shortfalls(budget, found.fidelity, metric=metric, ram=found.ram, flash=flash)
     if budget.max_ram is not None and limit_memory and found.ram is None:
@@ -191,7 +205,9 @@ def judge(
         )
         candidate.record(advice="Check the version of the device's runtime, and of its driver.")
     faults = judged(budget, found.fidelity, missed, calibrated)
-    candidate.record(metric=metric, shortfalls=faults, verdict=verdict(faults, budget))
+    if metric:
+        candidate.record(metric=metric.value.value, metric_range=metric.value)
+    candidate.record(shortfalls=faults, verdict=verdict(faults, budget))
 
 
 def record_placement(candidate: Candidate) -> None:
@@ -224,9 +240,7 @@ def look_inside(
     with speed.ops_timed_meanwhile(runners, feed) as op_times:
         for one in track(candidates, "Tracing error", len(candidates)) if candidates else ():
             return_freed_memory()
-            if not (one.found.fidelity and (one.file.plan or is_onnx(reference.path))):
-                one.caveat("Error along the network needs the float model as an ONNX file.")
-                continue
+            assert one.found.fidelity
             if reference.session.random:
                 one.caveat("Error is not traced along a network that draws random numbers.")
                 continue

@@ -116,6 +116,7 @@ class FileReport:
     advice: str | None = None
     device_outputs: DeviceOutputs | None = None
     estimated_instructions: int | None = None
+    metric_range: Estimate | None = None
 
     @property
     def ok(self) -> bool:

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from edge8.calibration.data.options import TaskName
 from edge8.calibration.data.read import DataOptions, read_samples
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.runtimes.open import check_model_file, open_file
+from edge8.exporters.sources.hints import hints_of_file
 from edge8.exporters.sources.source import digest_files
 from edge8.output import PathLike, check_writable, staged
 from edge8.reports.build import build_report
@@ -16,6 +18,7 @@ from edge8.reports.context import Context
 from edge8.reports.metrics.budget import Budget
 from edge8.reports.metrics.labels import with_true_labels
 from edge8.reports.report import FILE_NAMES, Report
+from edge8.reports.tasks.recognition import find_task, with_task
 
 
 def compare(
@@ -24,6 +27,8 @@ def compare(
     data: Any,
     *,
     labels: Any = None,
+    task: TaskName | None = None,
+    classes: PathLike | None = None,
     budget: Budget | None = None,
     options: DataOptions | None = None,
     out: PathLike | None = None,
@@ -41,8 +46,12 @@ def compare(
     for path in (original, *paths):
         check_model_file(path)
     reference = open_file(original)
-    samples = read_samples(data, reference.inputs, options or DataOptions(), labels)
-    samples = with_true_labels(samples, reference, budget or Budget(), "--labels")
+    hints = hints_of_file(original)
+    samples = read_samples(
+        data, reference.inputs, options or DataOptions(), labels, hints=with_task(hints, task)
+    )
+    judge = find_task(task, classes, hints, reference, samples)
+    samples = with_true_labels(samples, reference, budget or Budget(), "--labels", judge)
     inputs = [original, *paths, *samples.files]
     for name in FILE_NAMES if out is not None else ():
         check_writable(Path(out or "", name), inputs)
@@ -52,7 +61,7 @@ def compare(
         {"model": digest_files([original]), "validation data": samples.digest()},
         samples.preprocessing,
     )
-    report = build_report(reference, [*map(Written, paths)], samples, budget, context)
+    report = build_report(reference, [*map(Written, paths)], samples, budget, context, task=judge)
     if out is not None:
         with staged(out, inputs) as stage:
             report.save(stage)

@@ -32,7 +32,9 @@ def export(
     if path.suffix.lower() not in (".onnx", ".tflite"):
         raise Edge8Error(f"the suffix of {path} names no format. End it in .onnx or .tflite.")
     source = open_source(model, weights)
-    samples = None if data is None else read_samples(data, source.expects, options)
+    samples = (
+        None if data is None else read_samples(data, source.expects, options, hints=source.hints)
+    )
     inputs = (*source.files, *(samples.files if samples else ()))
     check_writable(path, inputs)
     examples = samples.examples() if samples else [example_feed(source.expects, options.shapes)]

@@ -33,7 +33,7 @@ def inspect(
     source = open_source(model, weights)
     options = options or DataOptions()
     options = replace(options, samples=options.samples or DEFAULT_SAMPLES)
-    samples = read_samples(data, source.expects, options)
+    samples = read_samples(data, source.expects, options, hints=source.hints)
     inputs = [*source.files, *samples.files]
     if out is not None:
         check_writable(json_path(out), inputs)

@@ -75,7 +75,8 @@ class Job:
 def _frontier(outcome: Outcome, others: Sequence[Alternative]) -> Iterator[FrontierPoint]:
     """The measured file anchors the predictions."""
     last = -math.inf
-    for other in others if outcome.fidelity.aimed_sqnr is not None else ():
+    by_signal = not any(output.by_task for output in outcome.fidelity.outputs)
+    for other in others if by_signal and outcome.fidelity.aimed_sqnr is not None else ():
         sqnr = outcome.fidelity.worst_sqnr + other.gain
         if other.chosen:
             yield FrontierPoint(1.0, sqnr, None)
@@ -91,11 +92,11 @@ def _advice(
 ) -> str | None:
     """The flags that keep the file from being sound, if a file without them proves to be."""
     request = pipeline.request
-    flags = {"--precision int8": request.only_int8, "--io": request.integer_io}
+    flags = {"--precision int8": request.only_int8, "--io": request.io_bits}
     named = [flag for flag, given in {**flags, "the memory limits": limited}.items() if given]
     if not named:
         return None
-    free = pipeline.asked(replace(request, only_int8=False, integer_io=False))
+    free = pipeline.asked(replace(request, only_int8=False, io_bits=None))
     found = tried(free.plan(target, Goal(lambda plan: tried(plan).gap))[0]).fidelity
     if any(flaws(found)) or any(collapses(found)):
         return None

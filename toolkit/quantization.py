@@ -10,6 +10,7 @@ import onnx_ir as ir
 import torch
 
 from edge8.calibration.data.batches import example_batch
+from edge8.calibration.data.options import TaskName
 from edge8.calibration.data.read import DataOptions, Samples, read_samples
 from edge8.calibration.pipeline import EFFORTS, Request, pipelines_for
 from edge8.capture import proved_graph
@@ -28,9 +29,12 @@ from edge8.reports.candidate import Written, size_and_parts
 from edge8.reports.context import Context
 from edge8.reports.metrics.budget import Budget
 from edge8.reports.report import FILE_NAMES
+from edge8.reports.tasks.recognition import find_task, with_task
 from edge8.result import Result
 from edge8.split import Split
 from edge8.trial import Trial, trial_size
+
+IO_BITS = {"float": None, "int8": 8, "uint8": 8, "int16": 16}
 
 
 @naming_shortages()
@@ -42,13 +46,15 @@ def quantize(
     validate: Any = None,
     labels: Any = None,
     data_labels: Any = None,
+    task: TaskName | None = None,
+    classes: PathLike | None = None,
     weights: PathLike | None = None,
     options: DataOptions | None = None,
     budget: Budget | None = None,
     keep_float: str | Sequence[str] = (),
     precision: Literal["auto", "int8"] = "auto",
     effort: Literal["fast", "default", "thorough"] = "default",
-    io: Literal["float", "int8", "uint8"] = "float",
+    io: Literal["float", "int8", "uint8", "int16"] = "float",
     hardware: Hardware | None = None,
     assume_vnni: bool = False,
     seed: int = 0,
@@ -68,39 +74,44 @@ def quantize(
     hardware.check(chosen := find_targets(targets, assume_vnni))
     chosen = hardware.with_costs(chosen)
     source = open_source(model, weights)
+    hints = with_task(source.hints, task)
     scratch = TemporaryDirectory(prefix="edge8-")
     folder = Path(scratch.name)
     paths = {t: folder / "files" / f"{source.stem}.{t.name}{t.suffix}" for t in chosen}
     own_labels = labels if validate is None and data_labels is None else data_labels
-    samples = read_samples(data, source.expects, options, own_labels)
+    samples = read_samples(data, source.expects, options, own_labels, hints=hints)
     for name in (*(path.name for path in paths.values()), *FILE_NAMES) if out is not None else ():
         check_writable(Path(out or "", name), (*source.files, *samples.files))
 
     with torch.inference_mode(False):
         captured = source.capture(samples.examples(any_batch=not options.shapes))
         reference = open_file(float_file := captured.float_file(folder))
-        split = Split.of(samples, reference, budget, validate, labels, options)
+        judge = find_task(task, classes, source.hints, reference, samples)
+        split = Split.of(samples, reference, budget, validate, labels, options, hints, judge)
         graph = proved_graph(captured, samples.examples(), reference.run)
         example = example_batch(graph, samples, options.shapes)
         request = Request(
             EFFORTS[effort],
             _listed(keep_float),
             only_int8=precision == "int8",
-            integer_io=io != "float",
+            io_bits=IO_BITS[io],
             preprocessing=_with_pixels(samples, example)
             if io == "uint8"
             else samples.preprocessing,
             board=Board(hardware.macs, hardware.memory_mode, budget.max_ram, hardware.cpu),
             seed=seed,
             device=device,
+            focus=judge.focus if judge and budget.min_sqnr is None else None,
         )
         refused = _refusals(graph, example, paths)
         del captured  # and the runtime that it may hold
         pipelines = pipelines_for(graph, split.calibration, example, request, chosen)
         work = max(pipeline.statistics.work for pipeline in pipelines.values())
-        tried = split.calibration.spread(trial_size(work, budget, request.effort))
+        tried = split.calibration.spread(trial_size(work, budget, request.effort, judge))
         reported = len(samples) - len(split.calibration) or len(tried)
-        trial = Trial(reference, size_and_parts(float_file)[1], tried, budget, reported, work)
+        trial = Trial(
+            reference, size_and_parts(float_file)[1], tried, budget, reported, work, judge
+        )
         written = _run(Job(pipelines, trial, folder, hardware), paths, refused)
         del pipelines, graph  # the report needs their memory
 
@@ -120,7 +131,7 @@ def quantize(
     )
     # Only tracing shows whether separate validation data has left the calibrated ranges.
     brief = EFFORTS[effort].quick and validate is None
-    report = build_report(reference, written, validation, budget, context, brief)
+    report = build_report(reference, written, validation, budget, context, brief, judge)
     plans = {name: file.plan for name, file in zip(names, written, strict=True) if file.plan}
     files = {target.name: path for target, path in paths.items() if target.name in plans}
     inputs = (*source.files, *samples.files, *validation.files)
@@ -182,7 +193,7 @@ def _check_settings(precision: str, effort: str, io: str, device: str) -> None:
     for name, value, allowed in (
         ("precision", precision, ("auto", "int8")),
         ("effort", effort, tuple(EFFORTS)),
-        ("io", io, ("float", "int8", "uint8")),
+        ("io", io, tuple(IO_BITS)),
     ):
         if value not in allowed:
             raise Edge8Error(f"{name} is {value!r}. Choose from: {', '.join(allowed)}.")

@@ -14,9 +14,11 @@ from edge8.calibration.data.samples import Samples, turns_within
 from edge8.calibration.data.scenes import with_scenes
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.runtimes.runner import Runner
+from edge8.exporters.sources.hints import Hints
 from edge8.reports.metrics.budget import Budget
 from edge8.reports.metrics.labels import with_true_labels
 from edge8.reports.metrics.verdict import FEWEST_IN_ALL, FEWEST_MEASURED
+from edge8.reports.tasks.task import Task
 
 HELD_BACK_SHARE, MOST_HELD_BACK = 0.2, 1000
 
@@ -37,17 +39,19 @@ class Split:
         validate: Any,
         labels: Any,
         options: DataOptions,
+        hints: Hints,
+        task: Task | None,
     ) -> Self:
         option = "--labels" if validate is None else "--data-labels"
-        own = with_true_labels(with_scenes(samples), reference, budget, option)
+        own = with_true_labels(with_scenes(samples), reference, budget, option, task)
         if validate is None:
             calibration, held_back = hold_back(own)
             return cls(calibration, lambda: held_back)
 
         def validation() -> Samples:
             whole = replace(options, samples=None)
-            found = read_samples(validate, reference.inputs, whole, labels, samples)
-            return with_true_labels(with_scenes(found), reference, budget, "--labels")
+            found = read_samples(validate, reference.inputs, whole, labels, samples, hints)
+            return with_true_labels(with_scenes(found), reference, budget, "--labels", task)
 
         if isinstance(validate, str | os.PathLike):
             (validation := cache(validation))()  # only to find its faults before the long work

@@ -14,11 +14,12 @@ from edge8.exporters.runtimes.open import open_file
 from edge8.exporters.runtimes.runner import FEWEST_SAMPLES, Runner
 from edge8.exporters.targets.target import Target
 from edge8.reports.candidate import fitting_rows
-from edge8.reports.metrics.budget import Budget, score, shortfalls
+from edge8.reports.metrics.budget import Budget, own_score, shortfalls
 from edge8.reports.metrics.fidelity import Fidelity
 from edge8.reports.metrics.parts import Part
 from edge8.reports.metrics.tally import Tally, side_by_side
-from edge8.reports.metrics.verdict import UNPROVEN, collapses, flaws, judged
+from edge8.reports.metrics.verdict import UNPROVEN, collapses, falls_short, flaws, judged
+from edge8.reports.tasks.task import Task
 
 # Roughly what a file and the float model get through together, as `Probe.work` counts.
 WORK_A_SECOND, MOST_TRIED = 1.5e9, 1000
@@ -32,11 +33,14 @@ MOST_MARGIN = 0.6
 OPTIMISM = 0.5
 # Decisions are too few to show a margin, so a limit on them must hold at this many times the error.
 STRESS = 2.0
+# Boxes, edges and doubtful characters are few, so such a task is tried on more samples.
+SPARSE = 3
 
 
-def trial_size(work: int, budget: Budget, effort: Effort) -> int:
+def trial_size(work: int, budget: Budget, effort: Effort, task: Task | None) -> int:
     """How many samples to try each plan on. A budget is worth more time than the default."""
     seconds = 8 if budget.accuracy_limits else 0.25 if effort.quick else 1
+    seconds *= SPARSE if task and task.decisive and not budget.accuracy_limits else 1
     return min(
         max(int(seconds * WORK_A_SECOND / work), int(FEWEST_SAMPLES * max(seconds, 0.5))),
         MOST_TRIED,
@@ -65,6 +69,7 @@ class Trial:
     budget: Budget
     reported: int
     work: int
+    task: Task | None = None
 
     def __call__(self, path: Path, target: Target) -> Outcome:
         runner, budget = open_file(path, like=self.reference), self.budget
@@ -72,8 +77,12 @@ class Trial:
         if runner.session.emulated:
             samples = samples.spread(max(int(EMULATED_WORK / self.work), FEWEST_SAMPLES))
         limits = budget.accuracy_limits
-        plain, stressed = (Tally(self.reference.outputs, samples, self.parts) for _ in range(2))
-        on_decisions = bool(limits.keys() & {"min_agreement", "max_drop"})
+        plain, stressed = (
+            Tally(self.reference.outputs, samples, self.parts, self.task) for _ in range(2)
+        )
+        on_decisions = bool(limits.keys() & {"min_agreement", "max_drop"}) and not (
+            self.task and self.task.ranked
+        )
         step = f"Trying a plan for {target.name}"
         for feed, expected, (results,) in side_by_side(self.reference, [runner], samples, step):
             plain.add(feed, expected, results)
@@ -85,7 +94,7 @@ class Trial:
         if not limits:
             aim = target.aim + OPTIMISM + min(chance, MOST_MARGIN)
             return Outcome(found, _gap_to_aim(found, aim), margin)
-        missed = shortfalls(budget, found, metric=score(budget, runner, samples))
+        missed = shortfalls(budget, found, metric=own_score(budget, runner, samples))
         if on_decisions:
             missed += shortfalls(
                 Budget(None, budget.min_agreement, budget.max_drop), stressed.result()
@@ -99,6 +108,7 @@ def _gap_to_aim(found: Fidelity, aim: float) -> float:
     gap = -math.inf if found.aimed_sqnr is None else aim - found.aimed_sqnr
     decisions = found.clear_agreement
     short = decisions and (decisions.high or 0) < NEEDED_AGREEMENT
+    short = short or any(falls_short(found, NEEDED_AGREEMENT - 2))
     return math.inf if gap <= 0 and (short or any(flaws(found)) or any(collapses(found))) else gap
 
 

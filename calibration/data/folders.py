@@ -35,7 +35,7 @@ class Listing:
 
 
 def list_folder(root: Path, labels_file: Path | None = None) -> Listing:
-    found = [file for file in _walk(root) if not (labels_file and _same(file, labels_file))]
+    found = [file for file in walk(root) if not (labels_file and _same(file, labels_file))]
     images, arrays = ([f for f in found if f.suffix.lower() in kind] for kind in (IMAGES, ARRAYS))
     others = Counter(f.suffix.lower() for f in found if f.suffix.lower() in OTHER_IMAGES)
     passed = ", ".join(f"{count} {suffix}" for suffix, count in others.items())
@@ -63,7 +63,7 @@ def list_folder(root: Path, labels_file: Path | None = None) -> Listing:
     return Listing(root, files, tuple(classes), np.array([numbers[path[0]] for path in paths]))
 
 
-def _walk(root: Path) -> list[Path]:
+def walk(root: Path) -> list[Path]:
     def fail(fault: OSError) -> None:
         raise fault
 

@@ -3,10 +3,11 @@
 import functools
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps
@@ -15,12 +16,13 @@ from edge8.calibration.data.folders import Listing
 from edge8.calibration.data.layout import FLOAT
 from edge8.calibration.data.matching import first_name, signature
 from edge8.calibration.data.options import DataOptions
-from edge8.calibration.data.pixels import Geometry, Scaling, channel_axis, fixed_size
+from edge8.calibration.data.pixels import Frame, Geometry, Scaling, channel_axis, fixed_size
 from edge8.calibration.data.samples import Samples
 from edge8.calibration.data.shapes import Expected, named_shapes, show
 from edge8.calibration.data.stored import Spool
 from edge8.exporters.boundary import Array, Feed, TensorSpec
 from edge8.exporters.errors import Edge8Error
+from edge8.exporters.sources.hints import Hints
 
 MAX_PIXELS = 150_000_000
 CACHE_BYTES = 2**31
@@ -31,8 +33,9 @@ LOOKED_AT, LIGHT_INK = 200, 224
 
 
 def read_images(
-    listing: Listing, expected: Expected, options: DataOptions
+    listing: Listing, expected: Expected, options: DataOptions, hints: Hints
 ) -> tuple[Samples, tuple[TensorSpec, ...]]:
+    options = _with_hints(options, hints.images, expected)
     spec = _image_input(listing, expected, options)
     axis = channel_axis(spec.shape[1:])
     if axis is None:
@@ -63,7 +66,11 @@ def read_images(
             )
         return {spec.name: scaling.apply(np.moveaxis(pixels, 2, axis))}
 
-    samples = Samples(range(len(listing.files)), read, listing.name_of, listing.labels)
+    def frame(row: int) -> Frame:
+        with Image.open(listing.files[row], formats=FORMATS) as file:
+            return geometry.frame(*_upright_size(file))
+
+    samples = Samples(range(len(listing.files)), read, listing.name_of, listing.labels, frame=frame)
     return replace(
         samples,
         preprocessing={**geometry.record(), **scaling.record()},
@@ -71,6 +78,39 @@ def read_images(
         classes=listing.classes,
         ragged=isinstance(geometry.resize, int) and not geometry.crop,
     ), (spec,)
+
+
+def _with_hints(options: DataOptions, hints: Mapping[str, Any], expected: Expected) -> DataOptions:
+    """The model's own settings, for each step of which the user has said nothing."""
+    steps = (
+        ("preprocess", "mean", "std", "bgr"),
+        ("resize", "crop", "letterbox"),
+        ("interpolation",),
+    )
+    unset = [k for step in steps if not any(getattr(options, k) for k in step) for k in step]
+    own = {key: hints[key] for key in unset if key in hints}
+    if options.letterbox is not None:
+        own.pop("letterbox", None)
+    elif hints.get("letterbox") and not options.crop:
+        own["letterbox"] = True
+    if options.letterbox and not options.resize and not hints.get("crop"):
+        own["resize"] = hints.get("resize")
+    shape = (
+        expected[0].shape[1:]
+        if isinstance(expected, Sequence)
+        else next(iter(options.shapes.values()), ())[1:]
+    )
+    if (axis := channel_axis(shape)) is not None and "resize" in own:
+        size = fixed_size(TensorSpec("", (1, *shape), FLOAT), axis)
+        named = own.get("crop") or own["resize"]
+        if size and size != (named if isinstance(named, tuple) else (named, named)):
+            own |= {"resize": None if own.get("crop") else size, "crop": None}
+    return replace(options, **own)
+
+
+def _upright_size(file: Image.Image) -> tuple[int, int]:
+    turned = file.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return file.size if turned else file.size[::-1]
 
 
 def decode(
@@ -82,8 +122,7 @@ def decode(
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as file:
             if file.width * file.height > MAX_PIXELS:
                 raise Edge8Error(too_large)
-            turned = file.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-            scaled = geometry.scaled(*(file.size if turned else file.size[::-1]))
+            scaled = geometry.scaled(*_upright_size(file))
             file.draft(None, (3 * max(scaled),) * 2)  # JPEG skips detail that resizing would lose
             image: Image.Image = file
             if (levels := _deep_levels(file, path)) is not None:  # which `convert` would clip

@@ -56,7 +56,7 @@ def read_labels(labels: Any, samples: Samples, named: bool) -> Array:
     try:
         if (classes := as_classes(np.asarray(labels))) is None:
             raise Edge8Error(f"it is not one array of class numbers. {WANTED}")
-        return _in_order(classes, samples, named)
+        return in_order(classes, samples, named)
     except Edge8Error as fault:
         raise Edge8Error(f"{where}: {fault}") from fault
 
@@ -74,11 +74,11 @@ def _from_sheet(sheet: Sheet, samples: Samples, named: bool) -> Array:
     classes = np.array([_class_number(row, label) for row in rows], np.int64)
     others = [column for column in columns if column != label]
     if not named or not others:
-        return _in_order(classes, samples, named)
+        return in_order(classes, samples, named)
     if file is None and len(others) > 1:
         raise Edge8Error("it does not show which column names the files. Head that column file.")
     names = [row.cells[others[0] if file is None else file] for row in rows]
-    return _by_name(names, classes, samples)
+    return by_name(names, classes, samples)
 
 
 def _class_number(row: Row, column: int) -> int:
@@ -93,7 +93,7 @@ def _class_number(row: Row, column: int) -> int:
     return int(number)
 
 
-def _in_order(classes: Array, samples: Samples, named: bool) -> Array:
+def in_order(classes: Array, samples: Samples, named: bool) -> Array:
     if len(classes) != len(samples):
         raise Edge8Error(
             f"there are {len(classes)} labels for {len(samples)} samples. Give one for each."
@@ -108,20 +108,20 @@ def _in_order(classes: Array, samples: Samples, named: bool) -> Array:
     return classes
 
 
-def _by_name(names: Sequence[str], classes: Array, samples: Samples) -> Array:
+def by_name(names: Sequence[str], classes: Array, samples: Samples) -> Array:
     """A row names a file by any tail of its path, or by a longer path; the suffix is optional."""
-    whole, tails = defaultdict[str, set[int]](set), defaultdict[str, set[int]](set)
+    whole, ends = defaultdict[str, set[int]](set), defaultdict[str, set[int]](set)
     for name, number in zip(names, classes.tolist(), strict=True):
-        own = _tails(name)
+        own = tails(name)
         for tail in own[:1]:
             whole[tail].add(number)
         for tail in own[1:]:
-            tails[tail].add(number)
+            ends[tail].add(number)
     result, claimed = [], dict[str, str]()
     for name in samples.names:
-        own = _tails(name)
+        own = tails(name)
         bare = [tail.rpartition(".")[0] for tail in own]
-        keys = [(whole, own[0]), (tails, own[0]), *((whole, key) for key in own[1:] + bare)]
+        keys = [(whole, own[0]), (ends, own[0]), *((whole, key) for key in own[1:] + bare)]
         table, key = next(((t, k) for t, k in keys if k in t), (whole, None))
         if key is None:
             raise Edge8Error(f"it has no label for {name}. Add a row, or remove that sample.")
@@ -133,7 +133,7 @@ def _by_name(names: Sequence[str], classes: Array, samples: Samples) -> Array:
     return np.array(result, np.int64)
 
 
-def _tails(name: str) -> list[str]:
+def tails(name: str) -> list[str]:
     """a/b/c, b/c and c, in a form that is the same on every system."""
     parts = PurePosixPath(unicodedata.normalize("NFKC", name.replace("\\", "/")).casefold()).parts
     return ["/".join(parts[start:]) for start in range(len(parts))]

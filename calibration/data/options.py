@@ -4,11 +4,17 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 from edge8.exporters.errors import Edge8Error
 
 Preset = Literal["imagenet", "unit", "signed", "raw"]
+Interpolation = Literal["bilinear", "bicubic", "lanczos", "area", "nearest"]
+TaskName = Literal[
+    "classification", "multi-label", "detection", "segmentation", "text", "embedding", "regression",
+    "image", "signal",
+]  # fmt: skip
+TASK_NAMES = get_args(TaskName)
 Size = int | tuple[int, int]
 
 # Mean and standard deviation, for pixels scaled to 0..1.
@@ -43,10 +49,17 @@ class DataOptions:
     skip_columns: Sequence[str] = ()
     decimal: Literal["point", "comma"] | None = None
     header: bool | None = None
+    letterbox: bool | None = None
+    interpolation: Interpolation | None = None
 
     def __post_init__(self) -> None:
         if self.preprocess is not None and self.preprocess not in PRESETS:
             raise Edge8Error(f"--preprocess {self.preprocess} is not one of {', '.join(PRESETS)}.")
+        if self.interpolation not in (None, *get_args(Interpolation)):
+            choices = ", ".join(get_args(Interpolation))
+            raise Edge8Error(f"--interpolation {self.interpolation} is not one of {choices}.")
+        if self.letterbox and self.crop:
+            raise Edge8Error("--letterbox keeps the whole picture. Leave it or --crop out.")
         if not all(map(math.isfinite, self.mean or ())):
             raise Edge8Error("--mean must be finite, as in --mean 0.485,0.456,0.406.")
         if not all(0 < value < math.inf for value in self.std or ()):

@@ -21,17 +21,54 @@ ASK = (
 )
 
 
+# Ultralytics' grey.
+LETTERBOX_FILL = 114
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Where a picture lies in the model's input, in shares of the input's width and height."""
+
+    start: tuple[float, float] = (0.0, 0.0)
+    extent: tuple[float, float] = (1.0, 1.0)
+
+    def place(self, corners: Array) -> Array:
+        """From shares of the picture."""
+        return np.asarray(np.tile(self.start, 2) + np.tile(self.extent, 2) * corners)
+
+    def mask(self, classes: Array) -> Array:
+        """The picture's mask over the whole input, with -1 where the picture is not."""
+        for axis, start, extent in zip((1, 0), self.start, self.extent, strict=True):
+            size = classes.shape[axis]
+            places = np.arange(round(size / extent)) - round(start / extent * size)
+            padded = np.insert(classes, size, -1, axis)
+            classes = padded.take(np.where((places >= 0) & (places < size), places, size), axis)
+        return classes
+
+
 @dataclass(frozen=True)
 class Geometry:
-    """Resize, then keep the centre. With `cover`, the resizing is whatever fills that size."""
+    """Resize, then keep the centre. With `cover`, the resizing is whatever fills that size.
+
+    With `letterbox`, it is whatever fits in that size, and the rest is grey.
+    """
 
     resize: Size | None
     crop: tuple[int, int] | None
     cover: float | None = None
+    letterbox: bool = False
+    interpolation: str = "bilinear"
 
     @classmethod
     def of(cls, options: DataOptions, wanted: tuple[int, int] | None) -> Self:
-        crop = (options.crop,) * 2 if isinstance(options.crop, int) else options.crop
+        return replace(
+            cls._sized(options, wanted), interpolation=options.interpolation or "bilinear"
+        )
+
+    @classmethod
+    def _sized(cls, options: DataOptions, wanted: tuple[int, int] | None) -> Self:
+        side = options.resize if options.letterbox else options.crop
+        crop = (side, side) if isinstance(side, int) else side
         stretched = None if isinstance(options.resize, int) else options.resize
         result = crop or stretched
         if wanted and result and tuple(result) != wanted:
@@ -39,6 +76,10 @@ class Geometry:
                 f"--resize and --crop give images of {show(result)}, but the model takes "
                 f"{show(wanted)}. Change them to that size."
             )
+        if options.letterbox:
+            if not (crop or wanted):
+                raise Edge8Error("--letterbox needs the input's size. Give --resize HxW.")
+            return cls(None, crop or wanted, letterbox=True)
         if options.resize or crop:
             return cls(options.resize, crop or wanted)
         if options.preprocess == "imagenet":
@@ -46,6 +87,9 @@ class Geometry:
         return cls(None, wanted, 1.0 if wanted else None)
 
     def scaled(self, height: int, width: int) -> tuple[int, int]:
+        if self.letterbox and self.crop:
+            factor = min(self.crop[0] / height, self.crop[1] / width)
+            return max(round(height * factor), 1), max(round(width * factor), 1)
         if self.cover and self.crop and (height, width) != self.crop:
             factor = self.cover * max(self.crop[0] / height, self.crop[1] / width)
         elif isinstance(self.resize, int):
@@ -56,26 +100,50 @@ class Geometry:
 
     def apply(self, image: Image.Image, scaled: tuple[int, int]) -> Array:
         height, width = self.crop or scaled
+        method = Image.Resampling[
+            "BOX" if self.interpolation == "area" else self.interpolation.upper()
+        ]
+        check_size((4, height, width), "the resized image")
+        top, left = self._corner(scaled)
+        if self.letterbox:
+            canvas = Image.new(
+                image.mode, (width, height), (*[LETTERBOX_FILL] * 3, 255)[: len(image.mode)]
+            )
+            canvas.paste(image.resize(scaled[::-1], method), (-left, -top))
+            return np.asarray(canvas).reshape(height, width, -1)
         if height > scaled[0] or width > scaled[1]:
             raise Edge8Error(
                 f"at {show(scaled)} it is too small to crop to {show((height, width))}. "
                 f"Give --resize {max(height, width)} or more."
             )
-        check_size((4, height, width), "the resized image")
-        top, left = round((scaled[0] - height) / 2), round((scaled[1] - width) / 2)
         y, x = image.height / scaled[0], image.width / scaled[1]
         right, bottom = min((left + width) * x, image.width), min((top + height) * y, image.height)
         box = (left * x, top * y, right, bottom)
-        resized = image.resize((width, height), Image.Resampling.BILINEAR, box)
+        resized = image.resize((width, height), method, box)
         return np.asarray(resized).reshape(height, width, -1)
+
+    def _corner(self, scaled: tuple[int, int]) -> list[int]:
+        """The input's top and left, in the resized picture."""
+        spare = np.subtract(scaled, self.crop or scaled).tolist()
+        return [int(n / 2) if self.letterbox else round(n / 2) for n in spare]
+
+    def frame(self, height: int, width: int) -> Frame:
+        scaled = self.scaled(height, width)
+        (down, across), (top, left) = self.crop or scaled, self._corner(scaled)
+        return Frame((-left / across, -top / down), (scaled[1] / across, scaled[0] / down))
 
     def record(self) -> dict[str, Any]:
         resize = self.resize
         if self.cover and self.crop:
             resize = int(min(self.crop) * self.cover + 1e-6)
-        sizes = {"resize": resize, "crop": self.crop}
+        sizes = {"resize": resize, "letterbox" if self.letterbox else "crop": self.crop}
         record = {k: v if isinstance(v, int) else list(v) for k, v in sizes.items() if v}
-        return {**record, "interpolation": "bilinear"} if resize else record
+        filled = {"fill": LETTERBOX_FILL} if self.letterbox else {}
+        return (
+            {**record, **filled, "interpolation": self.interpolation}
+            if resize or filled
+            else record
+        )
 
 
 @dataclass(frozen=True)

@@ -22,9 +22,11 @@ from edge8.calibration.data.sheets import read_lines
 from edge8.calibration.data.stored import open_arrays
 from edge8.calibration.data.tables import read_table
 from edge8.calibration.data.text import read_text
+from edge8.calibration.data.truth import is_truth, read_truth
 from edge8.exporters.boundary import Feed
 from edge8.exporters.errors import Edge8Error, blamed_on
 from edge8.exporters.progress import track
+from edge8.exporters.sources.hints import Hints
 
 __all__ = ["DataOptions", "Samples", "read_samples"]
 
@@ -40,6 +42,7 @@ def read_samples(
     options: DataOptions = DataOptions(),  # noqa: B008
     labels: Any = None,
     like: Samples | None = None,
+    hints: Hints = Hints(),  # noqa: B008
 ) -> Samples:
     """`inputs` is `Source.expects`: a file's inputs, or what a module's forward takes.
 
@@ -55,14 +58,16 @@ def read_samples(
                 f"the model's input {scalars[0]!r} has no batch axis. Export it with one."
             )
     path = Path(source) if isinstance(source, str | os.PathLike) else None
+    if hints.tokenizer and not options.tokenizer and _is_text(source):
+        options = replace(options, tokenizer=hints.tokenizer)
     labels_file = Path(labels) if isinstance(labels, str | os.PathLike) else None
     where, listing = str(path or "the data"), _listing(path, labels_file)
     images = listing is not None and listing.holds_images
     with blamed_on(where):
-        if listing:
-            samples, specs = (read_images if images else read_array_folder)(
-                listing, inputs, options
-            )
+        if listing and images:
+            samples, specs = read_images(listing, inputs, options, hints)
+        elif listing:
+            samples, specs = read_array_folder(listing, inputs, options)
         elif path:
             samples, specs = _read_file(path, inputs, options)
         else:  # labels given apart are for every sample, so none may be passed over yet
@@ -78,7 +83,10 @@ def read_samples(
     if like and samples.labels is not None and set() < {*samples.classes} <= {*like.classes}:
         numbers = np.array([like.classes.index(name) for name in samples.classes])
         samples = replace(samples, labels=numbers[samples.labels], classes=like.classes)
-    if labels is not None:
+    if labels is not None and is_truth(labels, hints.task):
+        truth = read_truth(labels, samples, bool(listing), hints.task)
+        samples = replace(samples, truth=truth, labels=None, classes=())
+    elif labels is not None:
         samples = replace(samples, labels=read_labels(labels, samples, bool(listing)), classes=())
     samples = replace(samples, labels_named=labels is not None or bool(options.label_column))
     files = (*filter(None, (None if listing else path, labels_file)), *samples.files)
@@ -88,6 +96,12 @@ def read_samples(
     for _ in track(checked, "Checking data", len(checked)):
         pass
     return samples
+
+
+def _is_text(source: Any) -> bool:
+    if isinstance(source, str | os.PathLike):
+        return Path(source).suffix.lower() == ".txt"
+    return isinstance(source, Sequence) and all(isinstance(item, str) for item in source[:1])
 
 
 def _listing(path: Path | None, labels_file: Path | None) -> Listing | None:

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from edge8.calibration.data.pixels import Frame
 from edge8.exporters.boundary import Array, Feed
 
 
@@ -33,6 +34,8 @@ class Samples:
     labels_named: bool = False  # by the user, rather than found in the data
     dropped_labels: str | None = None  # why, if they were
     scenes: Array | None = None  # near-copies have the same number
+    truth: Callable[[int], Any] | None = None  # by row: labels that are more than a class
+    frame: Callable[[int], Frame] | None = None  # by row: where its picture lies in the input
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -50,6 +53,17 @@ class Samples:
     @property
     def distinct(self) -> int:
         return len(self if self.scenes is None else np.unique(self.scenes))
+
+    @property
+    def scene_numbers(self) -> Array:
+        """Each sample's scene, counted from zero without gaps."""
+        known = np.arange(len(self)) if self.scenes is None else self.scenes
+        return np.unique(known, return_inverse=True)[1]
+
+    def truth_of(self, index: int) -> Any:
+        if self.truth:
+            return self.truth(self.rows[index])
+        return None if self.labels is None else self.labels[index]
 
     def select(self, indices: Iterable[int]) -> Self:
         chosen = [int(index) for index in indices]

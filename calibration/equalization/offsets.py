@@ -59,7 +59,7 @@ def without_offsets(
     ports = [v for v in (*graph.inputs, *graph.outputs) if v.name in offset_ports and is_live(v)]
     axes = {v: attributes(n)["axis"] for n in joins for v in n.inputs if v and is_live(v)}
     batches = [*whole_batches(model, samples.spread(SAMPLES), batch_size(model, samples))]
-    ranges = _ranges(copy, dict.fromkeys(ports, -1) | axes, batches) if ports or axes else {}
+    ranges = channel_ranges(copy, dict.fromkeys(ports, -1) | axes, batches) if ports or axes else {}
     for node in joins:
         changed |= _standardize(node, ranges)
     for port in filter(ranges.__contains__, ports):
@@ -74,7 +74,9 @@ def without_offsets(
 
 
 @torch.no_grad()
-def _ranges(model: ir.Model, axes: Mapping[ir.Value, int], batches: Iterable[Feed]) -> Ranges:
+def channel_ranges(
+    model: ir.Model, axes: Mapping[ir.Value, int], batches: Iterable[Feed]
+) -> Ranges:
     found: Ranges = {}
 
     def observe(value: ir.Value, x: Tensor) -> None:

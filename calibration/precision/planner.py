@@ -56,6 +56,7 @@ class Ports:
     bits: Mapping[str, int] = field(default_factory=dict)
     given: Mapping[str, Encoding] = field(default_factory=dict)
     offsets: Mapping[str, float] = field(default_factory=dict)
+    exact: bool = False  # whether they have 16 bits even where nothing makes use of those
 
 
 @one_thread()
@@ -82,7 +83,12 @@ def make_plan(
         target,
         planner.choices,
         planner.weights,
-        {name_of(v): planner.port(v, boundary.bits[name_of(v)]) for v in ports},
+        {
+            name_of(v): (planner.encoding if boundary.exact else planner.port)(
+                v, boundary.bits[name_of(v)]
+            )
+            for v in ports
+        },
         offsets=boundary.offsets,
         time=assignment.time,
         forecasts={k: Forecast(planner.histograms[k].extremes, x) for k, x in shares.items()},

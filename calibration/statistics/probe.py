@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from edge8.calibration.resources import ahead, one_thread
+from edge8.calibration.statistics.focus import Focus
 from edge8.calibration.statistics.signal import Signal, column_axis, real_positions
 from edge8.exporters.boundary import Feed
 from edge8.exporters.errors import Edge8Error
@@ -52,14 +53,19 @@ class Reading:
 
 class Probe:
     def __init__(
-        self, evaluate: Evaluator, batches: Iterable[Feed], seed: int, centred: bool = True
+        self,
+        evaluate: Evaluator,
+        batches: Iterable[Feed],
+        seed: int,
+        centred: bool = True,
+        focus: Focus | None = None,
     ) -> None:
         """From `batches`, each part of each output learns its spread. It may not need them all.
 
         Unless `centred`, an offset counts as signal.
         """
         self._evaluate, self._graph, self._seed = evaluate, evaluate.model.graph, seed
-        self._live = set(live_values(self._graph))
+        self._live, self._focus = set(live_values(self._graph)), focus
         self._steep = {v for v in self._live if any(map(_can_be_steep, v.consumers()))}
         self._staircases = {
             node.outputs[0]: node
@@ -67,16 +73,19 @@ class Probe:
             if op_of(node) == "Activation" and function_of(node).jumps
         }
         signals: dict[ir.Value, Signal] = defaultdict(Signal)
-        count = 0
+        count, mass = 0, 0.0
         with one_thread():
             for count, feed in enumerate(batches, 1):
                 tensors, ends = self._forward(feed)
                 for part in filter(is_live, (part for end in ends for part in _parts(end))):
                     signals[part].add_batch(tensors[part].detach().cpu().numpy(), feed)
-                if count >= FEWEST_BATCHES and all(s.is_settled for s in signals.values()):
+                if focus:
+                    mass += self._felt(tensors)[1]
+                elif count >= FEWEST_BATCHES and all(s.is_settled for s in signals.values()):
                     break
         usable = {part: s for part, s in signals.items() if 0 < s.energy < 1e60}
-        gain = math.sqrt(count / max(len(usable), 1))
+        gain = math.sqrt(count / max(len(usable) + bool(focus), 1))
+        self._felt_weight = gain / math.sqrt(mass or 1)
         self._weights = {
             part: gain * (signal.weights if centred else np.asarray(signal.energy**-0.5))
             for part, signal in usable.items()
@@ -111,6 +120,10 @@ class Probe:
         live = {value: x for value, x in tensors.items() if value in self._live}
         random = np.random.default_rng([self._seed, index])
         terms = [(live[end] * self._direction(end, plain, feed, random)).sum() for end in ends]
+        if self._focus:
+            felt = self._felt(tensors)[0]
+            draws = felt.new_tensor(random.standard_normal(felt.shape, np.float32))
+            terms.append(self._felt_weight * (felt * _as_direction(draws)).sum())
         gradients = (
             torch.autograd.grad(terms, [*live.values()], materialize_grads=True)
             if terms
@@ -127,13 +140,20 @@ class Probe:
         draws = random.standard_normal(tensors[end].shape, np.float32)
         if (real := real_positions(feed, np.shape(draws))) is not None:
             draws[~real] = 0
-        x = tensors[end].new_tensor(draws)
-        return self._weight(end, tensors) * (SIGN_WEIGHT * x.sign() + JITTER * x)
+        return self._weight(end, tensors) * _as_direction(tensors[end].new_tensor(draws))
+
+    def _felt(self, tensors: Tensors) -> tuple[Tensor, float]:
+        assert self._focus
+        known = {**self._evaluate.constants, **tensors}
+        outputs = [known[value] for value in self._graph.outputs]
+        with torch.enable_grad():
+            return self._focus.felt(outputs, [y.detach() for y in outputs])
 
     def _forward(self, feed: Feed) -> tuple[dict[ir.Value, Tensor], list[ir.Value]]:
         """Every tensor, and the ends: the outputs, and the inputs of ops that stop gradients."""
         tensors: dict[ir.Value, Tensor] = {}
-        ends = [*self._graph.outputs]
+        felt = self._focus.outputs if self._focus else ()
+        ends = [y for index, y in enumerate(self._graph.outputs) if index not in felt]
 
         def observe(value: ir.Value, x: Tensor) -> Tensor:
             if step := self._staircases.get(value):
@@ -177,6 +197,10 @@ class Probe:
         ]
         weight: Tensor = self._evaluate.run(node, operands)[0]
         return weight
+
+
+def _as_direction(draws: Tensor) -> Tensor:
+    return SIGN_WEIGHT * draws.sign() + JITTER * draws
 
 
 def _source(value: ir.Value, tensors: Tensors) -> Tensor | None:

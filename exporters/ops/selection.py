@@ -52,10 +52,10 @@ def few_rounds(node: ir.Node) -> bool:
 def top_k_in_integers(at: Site, x: Stored, k: Stored, axis: int = -1, **_: int) -> list[Stored]:
     """TFLite Micro has no TOPK_V2. So each round finds the largest code, and makes it the least."""
     assert x.encoding
-    out, axis, least = at.out, axis % x.rank, x.encoding.low
+    out, axis, least, step = at.out, axis % x.rank, x.encoding.low, x.encoding.scale
     x, found = out.arrange(x, plain(x.rank)), list[Stored]()
     shape = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
-    left = clamp(out, out.reshape(x, shape), least + x.encoding.scale, math.inf)
+    left = clamp(out, out.reshape(x, shape), least + step, math.inf)
     places = integers(np.arange(shape[1]).reshape(1, -1, 1))
     floor, options = (
         replace(literal(least), encoding=x.encoding),

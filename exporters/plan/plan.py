@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from edge8.exporters.boundary import Metadata, Port
+from edge8.exporters.boundary import Metadata, PartOf, Port
 from edge8.exporters.graph.nodes import name_of
 from edge8.exporters.graph.program import Program
 from edge8.exporters.ops.table import entry
@@ -43,6 +43,7 @@ class Plan:
     forecasts: Mapping[str, Forecast] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     offsets: Mapping[str, float] = field(default_factory=dict)
+    parts: Mapping[str, PartOf] = field(default_factory=dict)
     time: float = 0.0  # as the target's costs predict it
 
     @property
@@ -59,9 +60,10 @@ class Plan:
 
     def metadata(self, inputs: Iterable[Port], outputs: Iterable[Port]) -> str:
         target = self.target.name if self.target else None
-        ports = tuple(map(self._with_offset, inputs)), tuple(map(self._with_offset, outputs))
+        ports = tuple(map(self._described, inputs)), tuple(map(self._described, outputs))
         return Metadata(target, *ports, self.preprocessing, self.program.state).to_json()
 
-    def _with_offset(self, port: Port) -> Port:
+    def _described(self, port: Port) -> Port:
         steps = round(self.offsets.get(port.name, 0) / (port.scale or 1))
-        return replace(port, zero_point=port.zero_point - steps)
+        whole, axis = self.parts.get(port.name, (None, None))
+        return replace(port, zero_point=port.zero_point - steps, part_of=whole, axis=axis)

@@ -42,7 +42,7 @@ FORMAT = 2
 SUFFIX, TENSORS_SUFFIX = ".plan.json", ".safetensors"
 AGAIN = "Save it again, with edge8 quantize --save-plan."
 # The plan's fields that are stored as they are.
-PLAIN = ("boundary", "preprocessing", "board", "forecasts", "notes", "offsets", "time")
+PLAIN = ("boundary", "preprocessing", "board", "forecasts", "notes", "offsets", "parts", "time")
 
 Record = dict[str, Any]
 

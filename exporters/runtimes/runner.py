@@ -21,7 +21,7 @@ from edge8.exporters.boundary import (
 from edge8.exporters.errors import Edge8Error, blamed_on
 from edge8.exporters.onnx.reader import OnnxFile
 from edge8.exporters.runtimes.session import Session, made_up_inputs
-from edge8.exporters.runtimes.slots import Slot, as_recorded, matched
+from edge8.exporters.runtimes.slots import Slot, as_recorded, matched, whole
 from edge8.exporters.runtimes.tracing import lite_tracer, onnx_tracer
 from edge8.exporters.targets.target import Target
 from edge8.exporters.tflite.reader import TfliteFile
@@ -50,7 +50,7 @@ class Runner:
         self.path, self.target, self.session, self.metadata = path, target, session, metadata
         self.runtime, self.placement = session.runtime, session.placement
         self.input_slots = as_recorded(inputs, metadata.inputs) if metadata else list(inputs)
-        self.output_slots = as_recorded(outputs, metadata.outputs) if metadata else list(outputs)
+        self.output_slots = whole(as_recorded(outputs, metadata.outputs) if metadata else outputs)
         if pixels := metadata and Pixels.taken(metadata.preprocessing):
             self.input_slots = [
                 replace(slot, pixels=pixels) if slot.port.name == pixels.input else slot
@@ -106,7 +106,7 @@ class Runner:
             return [*in_batches(run_batch, self._checked(feed), self.inputs).values()]
 
     def decoded(self, results: Sequence[Array]) -> list[Array]:
-        return [slot.decode(results[slot.position]) for slot in self.output_slots]
+        return [slot.read(results) for slot in self.output_slots]
 
     def bind(self, feed: Feed) -> Callable[[], object]:
         """A call that runs the file on one batch, with every conversion done beforehand."""
@@ -124,7 +124,8 @@ class Runner:
         def trace_batch(batch: Feed) -> dict[str, Array]:
             tensors = trace(self._stored(batch))
             # Our boundary tensors bear no mark of their layout in their names.
-            for slot in (*self.input_slots, *self.output_slots) if self.metadata else ():
+            parts = (part for slot in self.output_slots for part in (slot, *slot.further))
+            for slot in (*self.input_slots, *parts) if self.metadata else ():
                 if (name := slot.stored.name) in tensors:
                     tensors[name] = slot.in_source_layout(tensors[name])
             return tensors

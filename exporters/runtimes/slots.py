@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 import numpy as np
 
@@ -18,6 +19,7 @@ class Slot:
     stored: TensorSpec
     port: Port
     pixels: Pixels | None = None
+    further: tuple[Slot, ...] = ()  # the other parts, if the source's output is split
 
     @classmethod
     def plain(
@@ -30,12 +32,23 @@ class Slot:
     def spec(self) -> TensorSpec:
         """The tensor as the source model has it."""
         shape = tuple(self.stored.shape[axis] for axis in np.argsort(self.port.permutation))
+        if (axis := self.port.axis) is not None:
+            length = sum(int(part.spec.shape[axis]) for part in self.further) + int(shape[axis])
+            shape = (*shape[:axis], length, *shape[axis + 1 :])
         dtype = self.stored.dtype
         is_real = self.port.scale or dtype == np.float16
-        return TensorSpec(self.port.name, shape, np.dtype("f4") if is_real else dtype)
+        return TensorSpec(
+            self.port.part_of or self.port.name, shape, np.dtype("f4") if is_real else dtype
+        )
 
     def named(self, name: str) -> Slot:
-        return replace(self, port=replace(self.port, name=name))
+        port = replace(self.port, part_of=name) if self.further else replace(self.port, name=name)
+        return replace(self, port=port)
+
+    def read(self, results: Sequence[Array]) -> Array:
+        """From all of the file's outputs."""
+        parts = [slot.decode(results[slot.position]) for slot in (self, *self.further)]
+        return np.concatenate(parts, self.port.axis) if self.further else parts[0]
 
     def encode(self, array: Array) -> Array:
         if self.pixels:
@@ -72,6 +85,12 @@ def as_recorded(slots: Sequence[Slot], ports: Sequence[Port]) -> list[Slot]:
             "after it was written. Write it again."
         )
     return [replace(slot, port=port) for slot, port in zip(slots, ports, strict=True)]
+
+
+def whole(slots: Sequence[Slot]) -> list[Slot]:
+    """A slot for each of the source's outputs."""
+    groups = groupby(slots, lambda slot: slot.port.part_of or slot.position)
+    return [replace(first, further=(*rest,)) for _, (first, *rest) in groups]
 
 
 def matched(

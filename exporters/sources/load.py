@@ -12,10 +12,12 @@ import re
 from pathlib import Path
 
 from edge8.exporters.errors import Edge8Error
+from edge8.exporters.sources.folder import open_folder
 from edge8.exporters.sources.onnx_file import open_onnx
 from edge8.exporters.sources.source import Source
+from edge8.exporters.sources.tflite_file import open_tflite
 
-KINDS = "an .onnx file, a .pt2 file, or package.module:factory"
+KINDS = "an .onnx, .tflite or .pt2 file, a model's folder, or package.module:factory"
 FACTORY = re.compile(r"(.+\.py|[\w.]+):[A-Za-z_][\w.]*")
 
 
@@ -30,13 +32,23 @@ def open_source(model: object, weights: str | os.PathLike[str] | None = None) ->
         from edge8.exporters.sources.factory import open_factory
 
         return open_factory(str(model), weights)
-    if not path.is_file():
-        problem = "is a folder" if path.is_dir() else "does not exist"
-        raise Edge8Error(f"the model {path} {problem}. Give {KINDS}.")
+    if not path.exists():
+        raise Edge8Error(f"the model {path} does not exist. Give {KINDS}.")
+    if path.is_dir():
+        _refuse_weights(weights)
+        return open_folder(path)
     match path.suffix.lower():
         case ".onnx":
             _refuse_weights(weights)
             return open_onnx(path)
+        case ".tflite":
+            _refuse_weights(weights)
+            return open_tflite(path)
+        case ".keras" | ".h5" | ".pb":
+            raise Edge8Error(
+                f"{path} is a Keras or TensorFlow model. Give it as a float .tflite file, which "
+                "tf.lite.TFLiteConverter writes when no optimizations are set."
+            )
         case ".pt2":
             from edge8.exporters.sources.pt2 import open_pt2
 

@@ -10,6 +10,7 @@ from edge8.exporters.boundary import Feed
 from edge8.exporters.errors import Edge8Error, blamed_on
 from edge8.exporters.ops.versions import is_training
 from edge8.exporters.runtimes.open import open_file
+from edge8.exporters.sources.hints import Hints, hints_of_onnx
 from edge8.exporters.sources.limits import all_nodes, check_node_count, check_nodes
 from edge8.exporters.sources.opset import OPSET
 from edge8.exporters.sources.source import Captured, Source, digest_files
@@ -22,7 +23,7 @@ AGAIN = "Copy or export it again."
 
 def open_onnx(path: Path) -> Source:
     with blamed_on(path, DAMAGED, AGAIN):
-        model = _parse(path)
+        model, hints = _parse(path)
         check_nodes(model)
         _check_graph(model)
         files = (path, *attach_data(model, path))
@@ -35,10 +36,10 @@ def open_onnx(path: Path) -> Source:
         usable = not retyped and (not recent or _loads(path))
         return captured(model, path.stem, original=path if usable else None)
 
-    return Source(path.stem, files, inputs, capture, lambda: digest_files(files))
+    return Source(path.stem, files, inputs, capture, lambda: digest_files(files), hints)
 
 
-def _parse(path: Path) -> ir.Model:
+def _parse(path: Path) -> tuple[ir.Model, Hints]:
     if path.stat().st_size >= 2**31:
         raise Edge8Error("one ONNX file holds at most 2 GB. Save it with external data.")
     proto = onnx.load(path, format="protobuf", load_external_data=False)
@@ -47,7 +48,7 @@ def _parse(path: Path) -> ir.Model:
     check_node_count(len(proto.graph.node))
     for entry in proto.opset_import:
         entry.domain = "" if entry.domain == "ai.onnx" else entry.domain
-    return ir.serde.deserialize_model(proto)
+    return ir.serde.deserialize_model(proto), hints_of_onnx(proto)
 
 
 def _check_graph(model: ir.Model) -> None:

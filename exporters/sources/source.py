@@ -5,12 +5,13 @@ import logging
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx_ir as ir
 
 from edge8.exporters.boundary import Array, Feed, TensorSpec
+from edge8.exporters.sources.hints import Hints
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Source:
     expects: tuple[TensorSpec, ...] | Forward
     capture: Callable[[Sequence[Feed]], Captured]
     digest: Callable[[], str]
+    hints: Hints = field(default_factory=Hints)
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...] | None:

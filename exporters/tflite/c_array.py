@@ -121,6 +121,9 @@ def _defines(prefix: str, slots: Sequence[Slot]) -> Iterator[str]:
             "SCALE": f"{slot.port.scale or 1:.9e}f",
             "ZERO_POINT": f"({slot.port.zero_point})",
         }
+        if slot.port.part_of:
+            values |= {"PART_OF": _literal(slot.port.part_of), "AXIS": slot.port.axis}
+            yield "/* One of consecutive parts of the source's output, along the source's AXIS. */"
         if slot.port.layout != "source":
             yield f"/* Channel-last: the source's axes in the order {slot.port.permutation}. */"
         for key, value in values.items():

@@ -30,12 +30,16 @@ class TfliteFile:
 
     @property
     def metadata(self) -> Metadata | None:
-        for entry in map(self._model.Metadata, range(self._model.MetadataLength())):
-            if entry.Name() == METADATA_KEY.encode():
+        record = self.entry(METADATA_KEY)
+        return Metadata.from_json(record) if record else None
+
+    def entry(self, name: str) -> bytes | None:
+        for entry in _vector(self._model, "Metadata"):
+            if entry.Name() == name.encode():
                 buffer = self._model.Buffers(entry.Buffer())
                 if buffer.Offset() > 1:  # in a large file, data follows the flatbuffer
-                    return Metadata.from_json(self.content[buffer.Offset() :][: buffer.Size()])
-                return Metadata.from_json(buffer.DataAsNumpy().tobytes())
+                    return self.content[buffer.Offset() :][: buffer.Size()]
+                return bytes(buffer.DataAsNumpy())
         return None
 
     @property

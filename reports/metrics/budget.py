@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, fields
+from functools import cache
 
 from edge8.calibration.data.samples import Samples
 from edge8.exporters.boundary import Array, Feed
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.runtimes.runner import Runner
 from edge8.reports.metrics.fidelity import Fidelity
+from edge8.reports.tasks.metric import Metric, Score
 
-Metric = Callable[[Callable[[Feed], list[Array]], Samples], float]
+OwnMetric = Callable[[Callable[[Feed], list[Array]], Samples], float]
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Budget:
     max_drop: float | None = None
     max_ram: int | None = None
     max_flash: int | None = None
-    metric: Metric | None = None
+    metric: OwnMetric | None = None
     min_metric: float | None = None
 
     def __post_init__(self) -> None:
@@ -55,9 +58,9 @@ class Budget:
 
     def check_labels(self, samples: Samples, option: str = "--labels") -> None:
         """The cheap check before long work."""
-        if self.max_drop is not None and samples.labels is None:
+        if self.max_drop is not None and samples.labels is None and samples.truth is None:
             raise Edge8Error(
-                f"--max-drop compares top-1 accuracy, which needs labels. Give {option}, "
+                f"--max-drop compares accuracy, which needs labels. Give {option}, "
                 "or use --min-agreement"
             )
 
@@ -79,7 +82,7 @@ def shortfalls(
     budget: Budget,
     fidelity: Fidelity,
     *,
-    metric: float | None = None,
+    metric: Score | None = None,
     ram: int | None = None,
     flash: int | None = None,
 ) -> list[Shortfall]:
@@ -88,14 +91,22 @@ def shortfalls(
     Memory limits are checked only where `ram` and `flash` are given.
     """
     found = []
-    agreement, drop = (e.value if e else None for e in (fidelity.agreement, fidelity.drop))
+    kept, accuracy = fidelity.kept, fidelity.accuracy
+    agreement = kept.value.value if kept else None
+    drop = accuracy.drop.value if accuracy and accuracy.drop else None
+    figure, unit = (kept.name, kept.unit) if kept else ("agreement", "%")
     figures = {
         "min_sqnr": ("SQNR", fidelity.worst_sqnr, "{:.2f} dB", "{:.2f} dB"),
-        "min_agreement": ("agreement", agreement, "{:.2f}%", "{:.2f} points"),
-        "max_drop": ("the drop in top-1", drop, "{:.2f} points", "{:.2f} points"),
+        "min_agreement": (figure, agreement, "{:.2f}" + unit, "{:.2f} points"),
+        "max_drop": (
+            f"the drop in {accuracy.name if accuracy else 'accuracy'}",
+            drop,
+            "{:.2f} points",
+            "{:.2f} points",
+        ),
         "max_ram": ("RAM", ram, "{:,.0f} bytes", "{:,.0f} bytes"),
         "max_flash": ("flash", flash, "{:,.0f} bytes", "{:,.0f} bytes"),
-        "min_metric": ("your metric", metric, "{:.4g}", "{:.4g}"),
+        "min_metric": ("your metric", metric.value.value if metric else None, "{:.4g}", "{:.4g}"),
     }
     for name, limit in budget.limits.items():
         noun, value, form, gap_form = figures[name]
@@ -118,8 +129,22 @@ def unmeasured(limit: str, why: str) -> Shortfall:
     return Shortfall(limit, f"{flag(limit)} cannot be checked: {why}")
 
 
-def score(budget: Budget, runner: Runner, samples: Samples) -> float | None:
-    """The user's own metric."""
-    runner.session.rewind()
-    value = float(budget.metric(runner.run, samples)) if budget.metric else math.nan
-    return value if math.isfinite(value) else None
+def own_score(
+    budget: Budget, runner: Runner, samples: Samples, interval: bool = False
+) -> Score | None:
+    """The user's metric runs the file itself, so a sample's record is only its place."""
+    if not (metric := budget.metric):
+        return None
+
+    @cache
+    def total(rows: tuple[int, ...]) -> float:
+        if len(rows) < len(samples) and not interval:
+            return math.nan
+        runner.session.rewind()
+        # A fold may lack what the metric needs, such as a second class.
+        with suppress(*[Exception] * (len(rows) < len(samples))):
+            return float(metric(runner.run, samples.select(rows)))
+        return math.nan
+
+    own = Metric("your metric", lambda *_: None, lambda rows: total((*rows,)), unit="")
+    return own.score(range(len(samples)), samples.scene_numbers)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from edge8.reports.metrics.classes import ChangedClass
 from edge8.reports.metrics.intervals import Estimate
 from edge8.reports.metrics.noise import PartError
+from edge8.reports.tasks.metric import Score
+from edge8.reports.tasks.tally import TaskResult
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class OutputError:
     parts: tuple[PartError, ...] = ()
     varying_sqnr: float | None = None
     columns: tuple[float | None, ...] = ()
+    by_task: bool = False  # whether the task's figure judges it, in place of these
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,22 @@ class Fidelity:
     worst_sample_sqnr: float | None = None
     ruined: float | None = None
     distinct: int | None = None
+    task: TaskResult | None = None
+
+    @property
+    def kept(self) -> Score | None:
+        """What `--min-agreement` is held to."""
+        if self.task:
+            return self.task.kept
+        return Score("agreement", self.agreement) if self.agreement else None
+
+    @property
+    def accuracy(self) -> Score | None:
+        """What `--max-drop` is held to."""
+        if self.task:
+            return next(iter(self.task.labelled), None)
+        before = self.float_top1.value if self.float_top1 else None
+        return Score("top-1", self.top1, "%", before, self.drop) if self.top1 else None
 
     @property
     def worst(self) -> Estimate:
@@ -81,7 +100,7 @@ class Fidelity:
 
 def varying_levels(outputs: tuple[OutputError, ...]) -> Iterator[tuple[float, str]]:
     """The SQNR on what varies of each real-valued output, part and column, with words for it."""
-    for output in (output for output in outputs if not output.equal):
+    for output in (output for output in outputs if not (output.equal or output.by_task)):
         name = f"output {output.name!r}"
         items: list[tuple[OutputError | PartError, str]] = [(output, name)]
         for item, what in items + [(part, f"{part.name!r} in {name}") for part in output.parts]:

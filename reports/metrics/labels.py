@@ -8,6 +8,8 @@ from edge8.exporters.errors import Edge8Error
 from edge8.exporters.runtimes.runner import Runner
 from edge8.reports.metrics.budget import Budget
 from edge8.reports.metrics.tally import Tally, side_by_side
+from edge8.reports.tasks.task import Task
+from edge8.reports.tasks.values import Classification
 
 log = logging.getLogger(__name__)
 
@@ -15,8 +17,16 @@ log = logging.getLogger(__name__)
 CHECKED = 64
 
 
-def with_true_labels(samples: Samples, reference: Runner, budget: Budget, option: str) -> Samples:
+def with_true_labels(
+    samples: Samples, reference: Runner, budget: Budget, option: str, task: Task | None = None
+) -> Samples:
     """Labels that do not suit are an error if the user named them or set a limit on them."""
+    if samples.truth or (
+        task and task.decisive and samples.labels is not None and samples.labels_named
+    ):
+        _check_truth(samples, reference, task)
+    elif task and not isinstance(task, Classification):  # sub-folders, or a column of classes
+        samples = replace(samples, labels=None, classes=())
     if samples.labels is not None and (fault := _fault(samples, reference)):
         if samples.labels_named or budget.max_drop is not None:
             raise Edge8Error(
@@ -27,6 +37,17 @@ def with_true_labels(samples: Samples, reference: Runner, budget: Budget, option
         samples = replace(samples, labels=None, classes=(), dropped_labels=fault)
     budget.check_labels(samples, option)
     return samples
+
+
+def _check_truth(samples: Samples, reference: Runner, task: Task | None) -> None:
+    if task is None or not task.labelled:
+        raise Edge8Error("the labels are not class numbers. Say what they are for with --task.")
+    chosen = samples.spread(CHECKED)
+    readings = [task.read(reference.run(feed), feed) for feed in chosen.batches(1)]
+    try:
+        task.fit_labels(readings, [*map(chosen.truth_of, range(len(chosen)))])
+    except LookupError as fault:
+        raise Edge8Error(f"the labels do not suit the model: {fault}.") from None
 
 
 def _fault(samples: Samples, reference: Runner) -> str | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from edge8.reports.metrics.classes import LISTED, Decisions, is_discrete
 from edge8.reports.metrics.fidelity import ChangedSample, Fidelity, OutputError, varying_levels
 from edge8.reports.metrics.noise import NoiseTally, dots
 from edge8.reports.metrics.parts import Part
+from edge8.reports.tasks.tally import TaskTally
+from edge8.reports.tasks.task import Task
 
 WATCHED_ELEMENTS = 1024
 # A sample is ruined if its error is half the size of its output.
@@ -111,9 +114,15 @@ class Tally:
     """One file's running figures. Add the outputs for consecutive batches of the samples."""
 
     def __init__(
-        self, outputs: Sequence[TensorSpec], samples: Samples, parts: Sequence[Part] = ()
+        self,
+        outputs: Sequence[TensorSpec],
+        samples: Samples,
+        parts: Sequence[Part] = (),
+        task: Task | None = None,
     ) -> None:
         self.samples, self.count = samples, 0
+        self.task = TaskTally(task, samples) if task else None
+        self.by_task = task.outputs if task and task.decisive else ()
         self.outputs = [
             OutputTally(spec, [part for part in parts if part.output == index])
             for index, spec in enumerate(outputs)
@@ -133,11 +142,18 @@ class Tally:
         for row in range(size):
             label = None if labels is None else np.asarray(labels[self.count])
             own = {name: x[row : row + 1] for name, x in feed.items()}
-            for output, *pair in zip(self.outputs, references, results, strict=True):
-                reference, result = (
-                    array[row : row + 1] if array.shape[:1] == (size,) else array for array in pair
-                )
+            before, after = (
+                [y[row : row + 1] if y.shape[:1] == (size,) else np.atleast_1d(y) for y in side]
+                for side in (references, results)
+            )
+            for output, reference, result in zip(self.outputs, before, after, strict=True):
                 output.add(reference, result, label, own)
+            if self.task:
+                after = [
+                    z.reshape(y.shape) if z.size == y.size else z
+                    for y, z in zip(before, after, strict=True)
+                ]
+                self.task.add(own, before, after)
             self.count += 1
 
     @property
@@ -146,13 +162,20 @@ class Tally:
         return max((output.decisions for output in self.outputs), key=lambda found: found.rank)
 
     def result(self) -> Fidelity:
-        known = np.arange(self.count) if self.samples.scenes is None else self.samples.scenes
-        scenes = np.unique(known[: self.count], return_inverse=True)[1]
-        errors = tuple(output.result(scenes) for output in self.outputs)
+        scenes = self.samples.select(range(self.count)).scene_numbers
+        errors = tuple(
+            replace(output.result(scenes), by_task=index in self.by_task)
+            for index, output in enumerate(self.outputs)
+        )
+        task = self.task.result(scenes) if self.task else None
         real = [index for index, output in enumerate(self.outputs) if not output.discrete]
         judged = real or range(len(errors))
         worst, decisions = min(judged, key=lambda index: errors[index].sqnr.value), self.decisions
-        noises = [n for index in real for n in self.outputs[index].noises if n.signal.energy]
+        plain = [self.outputs[index] for index in real if index not in self.by_task]
+        noises = [noise for output in plain for noise in output.noises if noise.signal.energy]
+        aimed = [noise.aimed_sqnr(noise.error(scenes)) for noise in noises]
+        aimed += [task.felt_sqnr] if task and task.felt_sqnr is not None else []
+        decides = decisions.are_classes and not self.by_task
         levels = np.min([noise.sample_levels() for noise in noises], 0) if noises else None
         ruined = None if levels is None else np.bincount(scenes, levels < RUINED_SQNR)
         return Fidelity(
@@ -161,17 +184,18 @@ class Tally:
             errors[0].cosine,
             max(errors[index].largest_error for index in judged),
             errors,
-            decisions.are_classes,
+            decides,
             decisions.agreement(scenes),
             *decisions.top1(scenes),
             tuple(self.changed_samples(self.outputs[worst].noise.sample_levels(), decisions)),
-            decisions.changed_classes() if decisions.are_classes else (),
-            decisions.agreement(scenes, clear=True) if decisions.are_classes else None,
+            decisions.changed_classes() if decides else (),
+            decisions.agreement(scenes, clear=True) if decides else None,
             min((level for level, _ in varying_levels(errors)), default=None),
-            min((noise.aimed_sqnr(noise.error(scenes)) for noise in noises), default=None),
+            min(aimed, default=None),
             None if levels is None else float(levels.min()),
             None if ruined is None else 100 * float(np.mean(ruined / np.bincount(scenes))),
             int(scenes.max()) + 1,
+            task,
         )
 
     def changed_samples(self, levels: Array, decisions: Decisions) -> Iterator[ChangedSample]:
@@ -208,9 +232,13 @@ def side_by_side(
 
 
 def measure_each(
-    reference: Runner, runners: Sequence[Runner], samples: Samples, parts: Sequence[Part] = ()
+    reference: Runner,
+    runners: Sequence[Runner],
+    samples: Samples,
+    parts: Sequence[Part] = (),
+    task: Task | None = None,
 ) -> list[Fidelity]:
-    tallies = [Tally(reference.outputs, samples, parts) for _ in runners]
+    tallies = [Tally(reference.outputs, samples, parts, task) for _ in runners]
     for feed, expected, results in side_by_side(reference, runners, samples):
         for tally, result in zip(tallies, results, strict=True):
             tally.add(feed, expected, result)

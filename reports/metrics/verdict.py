@@ -17,6 +17,7 @@ COLLAPSED_RESPONSE = 0.05
 # The error is a quarter the size of what varies, which leaves an R² of 0.94.
 POOR_SQNR = 12.0
 POOR_AGREEMENT, MOST_RUINED = 90.0, 2.0
+COLLAPSED_TASK = 50.0
 # Distinct samples: those that the report measured, and those with the ones that calibration saw.
 FEWEST_MEASURED, FEWEST_IN_ALL = 10, 30
 
@@ -48,13 +49,29 @@ def _is_accepted(budget: Budget, fidelity: Fidelity, missed: list[Shortfall]) ->
     limits = budget.accuracy_limits
     if not limits or any(shortfall.limit in limits for shortfall in missed):
         return False
-    if "min_metric" in limits or (fidelity.class_scores and limits.keys() - {"min_sqnr"}):
+    if "min_metric" in limits or (
+        (fidelity.class_scores or fidelity.task) and limits.keys() - {"min_sqnr"}
+    ):
         return True
     varying = fidelity.varying_sqnr
     return "min_sqnr" in limits and (varying is None or varying >= limits["min_sqnr"])
 
 
+def falls_short(fidelity: Fidelity, least: float) -> Iterator[str]:
+    """If a task's figure is decisive, and clearly under this."""
+    if (
+        (task := fidelity.task)
+        and task.decisive
+        and task.kept
+        and (task.kept.value.high or 0) < least
+    ):
+        yield f"{task.kept.name} is only {task.kept.value.value:.1f}%"
+
+
 def flaws(fidelity: Fidelity) -> Iterator[str]:
+    yield from falls_short(fidelity, POOR_AGREEMENT)
+    if (task := fidelity.task) and task.felt_sqnr is not None and task.felt_sqnr < POOR_SQNR:
+        yield f"what the task reads has {task.felt_sqnr:.1f} dB, and needs {POOR_SQNR:g}"
     if (clear := fidelity.clear_agreement) and (clear.high or 0) < POOR_AGREEMENT:
         yield f"it keeps only {clear.value:.1f}% of the float model's decisions, near-ties apart"
     level, what = min(varying_levels(fidelity.outputs), default=(POOR_SQNR, ""))
@@ -71,7 +88,10 @@ def doubts(fidelity: Fidelity, calibrated: int | None) -> Iterator[str]:
         yield f"the data has only {calibrated + measured} distinct samples{copies}. {remedy}"
     if measured < FEWEST_MEASURED:
         yield f"it was measured on only {counted(measured, 'distinct sample')}{copies}. {remedy}"
-    if all(output.varying_sqnr is None for output in fidelity.outputs):
+    if (task := fidelity.task) and task.decisive:
+        if not task.kept:
+            yield "the float model finds nothing in these samples. Give some in which it does"
+    elif all(output.varying_sqnr is None for output in fidelity.outputs):
         yield f"the float model gives the same result for every sample. {remedy} in their result"
 
 
@@ -80,6 +100,8 @@ def collapses(fidelity: Fidelity) -> Iterator[str]:
         name = f"output {output.name!r}"
         if output.non_finite:
             yield f"{name} holds {output.non_finite} values that are NaN or infinite"
+        if output.by_task:
+            continue
         if output.equal is not None:
             if (output.equal.high or 0) < COLLAPSED_AGREEMENT:
                 yield f"only {output.equal.value:.1f}% of {name} equals the float model's"
@@ -90,6 +112,7 @@ def collapses(fidelity: Fidelity) -> Iterator[str]:
                 yield f"{what} is mostly noise, at an SQNR of {sqnr.value:.1f} dB"
         if output.response is not None and output.response < COLLAPSED_RESPONSE:
             yield f"{name} is the same whatever the input, and the float model's is not"
+    yield from falls_short(fidelity, COLLAPSED_TASK)
     agreement = fidelity.agreement
     if fidelity.class_scores and agreement and (agreement.high or 0) < COLLAPSED_AGREEMENT:
         yield f"it agrees with the float model on only {agreement.value:.1f}% of decisions"

@@ -1,7 +1,7 @@
 """The verdict in words and figures, which every form of the report shares."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from edge8.reports.diagnosis.record import Finding
 from edge8.reports.metrics.budget import flag
@@ -9,6 +9,7 @@ from edge8.reports.metrics.intervals import EXACT_DB, Estimate
 from edge8.reports.metrics.verdict import COLLAPSE, POOR, UNPROVEN
 from edge8.reports.record import FileReport, Results, Speed
 from edge8.reports.render.terminal import counted
+from edge8.reports.tasks.metric import Score
 
 LEADS = {COLLAPSE: "Collapsed", POOR: "Poor", UNPROVEN: "Unproven"}
 OWN_ADVICE = (
@@ -62,6 +63,9 @@ def headline(report: Results) -> str:
         return f"{subject} meets the budget"
     # With no budget there is nothing to pass, so the figures speak.
     measured = [file.fidelity for file in report.files if file.fidelity]
+    if scores := [f.task.kept for f in measured if f.task and f.task.decisive and f.task.kept]:
+        least = min(scores, key=lambda score: score.value.value)
+        return f"{subject} reaches {least.value.value:.1f}% {least.name} against float"
     agreements = [f.agreement.value for f in measured if f.agreement and f.class_scores]
     levels = [f.worst_sqnr for f in measured if not all(output.equal for output in f.outputs)]
     if levels and min(levels) >= EXACT_DB:
@@ -76,36 +80,69 @@ def basis(report: Results) -> str:
     limits = " ".join(f"{flag(name)} {limit:.10g}" for name, limit in report.budget.items())
     return (
         f"Measured on {counted(report.samples, 'sample')}{source * report.context.held_back}. "
-        f"Ranges are 95% intervals. {f'Budget: {limits}' if limits else 'No budget was set'}."
+        f"Ranges are 95% intervals. {f'Budget: {limits}' if limits else 'No budget was set'}. "
+        + _judged_as(report)
     )
+
+
+def _judged_as(report: Results) -> str:
+    if not (task := next((f.fidelity.task for f in report.files if f.fidelity), None)):
+        return "It is judged by signal and noise; --task names a task to judge it by."
+    return (
+        f"The task is {task.name}"
+        + ", as the model shows; --task names another" * task.recognised
+        + "."
+    )
+
+
+def score_figures(score: Score) -> Iterator[Figure]:
+    form = ".1f" if score.unit else ".4f"
+    shown = f"{score.value.value:{form}}{score.unit}"
+    if score.reference is None or score.drop is None:
+        yield Figure(
+            score.name, shown, "; ".join(filter(None, (span(score.value, form), score.detail)))
+        )
+        return
+    yield Figure(score.name, shown, f"float {score.reference:{form}}{score.unit}")
+    chance = (score.drop.low or 0) <= 0 <= (score.drop.high or 0) and score.drop.low is not None
+    detail = span(score.drop) + ", within noise" * chance
+    yield Figure(f"{score.name} drop", f"{score.drop.value:.1f} pt", detail)
 
 
 def accuracy_figures(report: Results, file: FileReport) -> Iterator[Figure]:
     if (found := file.fidelity) is None:
         return
-    if not all(output.equal for output in found.outputs):
+    task = found.task
+    decisive = bool(task and task.decisive)
+    scores = [found.kept, *(task.others if task else ())]
+    if not (task or found.class_scores or "min_agreement" in report.budget):
+        scores = []
+    for score in filter(None, scores):
+        yield from score_figures(score)
+    for score in filter(None, task.labelled if task else [found.accuracy]):
+        twice = task and task.kept and task.kept.name == score.name
+        yield from score_figures(replace(score, name=f"{score.name} on labels") if twice else score)
+    if task and task.felt_sqnr is not None:
+        yield Figure("felt SQNR", db(task.felt_sqnr), "on what the task reads")
+    if not all(output.equal or output.by_task for output in found.outputs):
         yield Figure("SQNR", db(found.sqnr.value), span(found.sqnr))
-    if found.worst_sqnr < found.sqnr.value:
+    if found.worst_sqnr < found.sqnr.value and not decisive:
         yield Figure("worst part", db(found.worst_sqnr))
     if found.varying_sqnr is not None:
         yield Figure("on what varies", db(found.varying_sqnr), "worst part or column")
     if found.worst_sample_sqnr is not None and found.samples > 1:
         yield Figure("worst sample", db(found.worst_sample_sqnr))
-    if found.agreement and (found.class_scores or "min_agreement" in report.budget):
-        yield Figure("agreement", f"{found.agreement.value:.1f}%", span(found.agreement))
-    if found.top1 and found.float_top1 and found.drop:
-        yield Figure("top-1", f"{found.top1.value:.1f}%", f"float {found.float_top1.value:.1f}%")
-        chance = (found.drop.low or 0) <= 0 <= (found.drop.high or 0)
-        detail = span(found.drop) + ", within noise" * chance
-        yield Figure("top-1 drop", f"{found.drop.value:.1f} pt", detail)
-    if found.cosine:
+    if found.cosine and not (decisive or (task and task.others)):
         yield Figure("cosine", f"{found.cosine.value:.4f}", span(found.cosine, ".4f"))
-    yield Figure("largest error", f"{found.largest_error:.3g}")
+    if not decisive:
+        yield Figure("largest error", f"{found.largest_error:.3g}")
     if file.metric is not None:
         before = report.reference.metric
-        yield Figure(
-            "your metric", f"{file.metric:.4g}", "" if before is None else f"float {before:.4g}"
-        )
+        details = [
+            span(file.metric_range, ".4g") if file.metric_range else "",
+            "" if before is None else f"float {before:.4g}",
+        ]
+        yield Figure("your metric", f"{file.metric:.4g}", "; ".join(filter(None, details)))
 
 
 def speed_figures(speed: Speed | None, prefix: str = "") -> Iterator[Figure]:
@@ -151,7 +188,7 @@ def problems(file: FileReport) -> Iterator[str]:
     for shortfall in file.shortfalls:
         yield f"{LEADS.get(shortfall.limit, 'Missed')}: {shortfall.message}."
     if file.verdict in ("poor", "collapsed"):
-        yield file.advice or (OWN_ADVICE if file.frontier else FOREIGN_ADVICE)
+        yield file.advice or (OWN_ADVICE if file.frontier or file.notes else FOREIGN_ADVICE)
     if file.diagnosis and file.diagnosis.drift.warning:
         yield file.diagnosis.drift.warning
     if file.slower:
@@ -165,7 +202,10 @@ def culprit(file: FileReport) -> Finding | None:
     """The layer to look at first, if accuracy falls short or that layer alone spoils it."""
     inaccurate = any(s.limit not in ("max_ram", "max_flash", UNPROVEN) for s in file.shortfalls)
     for worst in file.diagnosis.findings[:1] if file.diagnosis else ():
-        if inaccurate or (worst.share > 0.5 and worst.alone_sqnr < 20):
+        by_signal = (
+            not any(output.by_task for output in file.fidelity.outputs) if file.fidelity else True
+        )
+        if inaccurate or (by_signal and worst.share > 0.5 and worst.alone_sqnr < 20):
             return worst
     return None
 

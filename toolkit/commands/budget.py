@@ -15,10 +15,10 @@ MinSqnr = Annotated[
 ]
 MinAgreement = Annotated[
     float | None,
-    typer.Option(metavar="PERCENT", help="Budget: the least top-1 agreement with float."),
+    typer.Option(metavar="PERCENT", help="Budget: the least of the task's figure against float."),
 ]
 MaxDrop = Annotated[
-    float | None, typer.Option(metavar="POINTS", help="Budget: the most top-1 accuracy to lose.")
+    float | None, typer.Option(metavar="POINTS", help="Budget: the most to lose against labels.")
 ]
 MaxRam = Annotated[
     str | None, typer.Option(metavar="SIZE", help="Budget: the most RAM, such as 256KiB.")

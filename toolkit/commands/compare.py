@@ -9,7 +9,7 @@ import typer
 
 from edge8.calibration.data.options import DataOptions
 from edge8.commands.budget import MaxDrop, MaxFlash, MaxRam, MinAgreement, MinSqnr, read_budget
-from edge8.commands.options import Data, Labels, with_data_options
+from edge8.commands.options import Classes, Data, Labels, Task, with_data_options
 
 
 @with_data_options
@@ -21,6 +21,8 @@ def compare(
     data: Data,
     options: DataOptions,
     labels: Labels = None,
+    task: Task = None,
+    classes: Classes = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write report.html, .json and .md here.")
     ] = None,
@@ -43,6 +45,8 @@ def compare(
         files,
         data,
         labels=labels,
+        task=task,
+        classes=classes,
         budget=budget,
         options=options,
         out=out,

@@ -15,7 +15,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from edge8.calibration.data.options import DataOptions, Preset, Size
+from edge8.calibration.data.options import DataOptions, Interpolation, Preset, Size, TaskName
 from edge8.exporters.errors import Edge8Error
 
 
@@ -26,13 +26,27 @@ def _flag(metavar: str, text: str) -> Any:
 _DATA = _flag("PATH", "Samples: .npy, .npz, a folder of images or .npy files, a table, or text.")
 
 Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="An .onnx or .pt2 file, or package.module:factory.")
+    str,
+    typer.Argument(
+        metavar="MODEL",
+        help="An .onnx, .tflite or .pt2 file, a model's folder, or package.module:factory.",
+    ),
 ]
 Weights = Annotated[Path | None, _flag("FILE", "A state dict or safetensors file for the factory.")]
 Data = Annotated[Path, _DATA]
 OptionalData = Annotated[Path | None, _DATA]
 Validate = Annotated[Path | None, _flag("PATH", "Samples to measure on, in any form of --data.")]
-Labels = Annotated[Path | None, _flag("FILE", "Labels: file,label rows, one a line, or .npy.")]
+Labels = Annotated[
+    Path | None,
+    _flag("PATH", "Labels: rows, .npy, COCO's .json, or a folder of masks or YOLO files."),
+]
+Task = Annotated[
+    TaskName | None,
+    typer.Option(help="What to judge the model by, if it does not show.", show_default=False),
+]
+Classes = Annotated[
+    Path | None, _flag("FILE", "The names of its classes or characters, one a line.")
+]
 OutFolder = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write into.")]
 
 
@@ -44,6 +58,12 @@ def _data_options(
         str | None, _flag("N|HxW", "Resize images: the short side to N, or both sides.")
     ] = None,
     crop: Annotated[str | None, _flag("N|HxW", "Keep the centre of each image.")] = None,
+    letterbox: Annotated[
+        bool | None, typer.Option(help="Fit each whole image in, on grey.", show_default=False)
+    ] = None,
+    interpolation: Annotated[
+        Interpolation | None, typer.Option(help="How images are resized.", show_default=False)
+    ] = None,
     mean: Annotated[str | None, _flag("R,G,B", "Subtract this from pixels scaled to 0..1.")] = None,
     std: Annotated[str | None, _flag("R,G,B", "Then divide by this.")] = None,
     bgr: Annotated[bool, typer.Option("--bgr", help="The model takes blue first.")] = False,
@@ -96,6 +116,8 @@ def _data_options(
             skip_columns=tuple(skip_column or ()),
             decimal=decimal,
             header=header,
+            letterbox=letterbox,
+            interpolation=interpolation,
         )
     except Edge8Error as fault:
         raise typer.BadParameter(str(fault)) from fault

@@ -10,10 +10,12 @@ import typer
 from edge8.calibration.data.options import DataOptions
 from edge8.commands.budget import MaxDrop, MaxFlash, MaxRam, MinAgreement, MinSqnr, read_budget
 from edge8.commands.options import (
+    Classes,
     Data,
     Labels,
     Model,
     OutFolder,
+    Task,
     Validate,
     Weights,
     with_data_options,
@@ -39,11 +41,13 @@ def quantize(
     options: DataOptions,
     validate: Validate = None,
     labels: Labels = None,
+    task: Task = None,
+    classes: Classes = None,
     target: Targets = None,
     out: OutFolder = Path("out"),
     weights: Weights = None,
     io: Annotated[
-        Literal["float", "int8", "uint8"],
+        Literal["float", "int8", "uint8", "int16"],
         typer.Option(help="The type of the inputs and outputs. uint8 takes raw pixels."),
     ] = "float",
     effort: Annotated[
@@ -107,6 +111,8 @@ def quantize(
         target or (),
         validate=validate,
         labels=labels,
+        task=task,
+        classes=classes,
         data_labels=data_labels,
         weights=weights,
         options=options,

@@ -87,7 +87,7 @@ def layers():
             graph,
             samples,
             example_batch(graph, samples, {}),
-            Request(only_int8=True, integer_io=True),
+            Request(only_int8=True, io_bits=8),
         ),
     )
 
