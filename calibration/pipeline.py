@@ -10,12 +10,14 @@ from typing import Any, NamedTuple, Self
 import onnx_ir as ir
 
 from edge8.calibration.data.batches import batch_size, whole_batches
+from edge8.calibration.data.lengths import fitted
 from edge8.calibration.data.samples import Samples
 from edge8.calibration.equalization.apply import proved
 from edge8.calibration.equalization.fit import fit_equalizations
 from edge8.calibration.equalization.groups import find_groups
 from edge8.calibration.equalization.offsets import without_offsets
 from edge8.calibration.equalization.splitting import split_outputs
+from edge8.calibration.graphs import graphs_for
 from edge8.calibration.precision.frontier import Assignment, Frontier
 from edge8.calibration.precision.patterns import matching_nodes
 from edge8.calibration.precision.planner import Ports, WeightCache, make_plan
@@ -24,13 +26,11 @@ from edge8.calibration.statistics.focus import Focus
 from edge8.calibration.statistics.gather import Collector, Statistics
 from edge8.calibration.statistics.probe import Probe
 from edge8.calibration.training.refine import refine
-from edge8.exporters.boundary import Feed, PartOf, Pixels
-from edge8.exporters.graph.canonical import canonicalize
-from edge8.exporters.graph.checking import Check, float_run
+from edge8.exporters.boundary import Feed, Lengths, PartOf, Pixels, State
 from edge8.exporters.graph.evaluate import Evaluator
 from edge8.exporters.graph.nodes import fixed_batch, is_live, name_of
 from edge8.exporters.graph.program import Program
-from edge8.exporters.graph.shapes import after_selections, fix_shapes, readers_of_sizes
+from edge8.exporters.graph.shapes import after_selections, readers_of_sizes
 from edge8.exporters.plan.plan import Plan
 from edge8.exporters.plan.rewrites.finish import finish
 from edge8.exporters.plan.rewrites.pixel_input import as_taken, exact_encoding
@@ -43,6 +43,8 @@ SIZING_SAMPLES, FEWEST_SAMPLES, FEWEST_BATCHES = 32, 8, 2
 PORT_SHARE = 0.25
 # About a second's probing, as `Probe.work` counts. A small model gets more samples for it.
 QUICK_WORK, MOST_QUICK_SURVEYED = 80_000_000, 32
+# In a stream, so many frames tell as much as one sample; and no more are probed than this allows.
+FRAMES_FOR_A_SAMPLE, STREAM_WORK = 8, 3_000_000_000
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,8 @@ class Request:
     focus: Focus | None = None
     offsets: Mapping[str, float] = field(default_factory=dict)  # which the graph's ports lack
     parts: Mapping[str, PartOf] = field(default_factory=dict)
+    state: State = field(default_factory=State)
+    lengths: Lengths | None = None
 
 
 @dataclass(frozen=True)
@@ -129,10 +133,21 @@ class Pipeline:
         request, pixels = self.request, Pixels.taken(self.request.preprocessing)
         exact = pixels and exact_encoding(pixels)
         given = {pixels.input: exact} if pixels and exact else {}
-        ports = Ports(self._boundary(target), given, request.offsets, request.io_bits == 16)
+        ports = Ports(
+            self._boundary(target),
+            given,
+            request.offsets,
+            request.state.pairs,
+            request.io_bits == 16,
+        )
         plan = make_plan(self.statistics, target, assignment, ports, self._rounded)
         return replace(
-            plan, preprocessing=request.preprocessing, board=request.board, parts=request.parts
+            plan,
+            preprocessing=request.preprocessing,
+            board=request.board,
+            parts=request.parts,
+            initial_state=request.state.record,
+            lengths=request.lengths,
         )
 
     def plan(self, target: Target, goal: Goal = Goal()) -> tuple[Plan, list[Alternative]]:
@@ -181,9 +196,12 @@ class Pipeline:
             request.io_bits or 8 * request.only_int8,
             PORT_SHARE * 10 ** (-target.aim / 10),
         )
-        return {
-            name_of(v): fixed or (8 if found.plain[v].histogram.best[1] <= most else 16)
-            for v in ports
+        bits = {name_of(v): 8 if found.plain[v].histogram.best[1] <= most else 16 for v in ports}
+        # A state's error builds up, and its type is of no concern to the code that copies it.
+        pairs = [pair for pair in request.state.pairs if bits.keys() >= {*pair}]
+        least = 8 if request.only_int8 else 16
+        return {name: fixed or own for name, own in bits.items()} | {
+            name: least for pair in pairs for name in pair
         }
 
 
@@ -192,25 +210,40 @@ def pipelines_for(
 ) -> dict[Target, Pipeline]:
     """Targets share one, unless sizes or an integer boundary give them different graphs."""
     pixels = Pixels.taken(request.preprocessing)
-    foldable = bool(readers_of_sizes(model.graph)) and len(samples.examples()) == 1
-    sized = cache(
-        lambda: canonicalize(fix_shapes(model, example), Check(float_run(model), [example]))
+    ragged, held = (
+        len(samples.examples()) > 1,
+        {name for pair in request.state.pairs for name in pair},
     )
-    plain = cache(lambda graph: Pipeline(graph, samples, example, request))
+    graph_for = graphs_for(model, example, ragged, bool(held))
+
+    def samples_for(graph: ir.Model) -> Samples:
+        """A file's padding is calibrated too."""
+        padded = bool(request.lengths and request.lengths.padded)
+        if ragged and all(value.shape and value.shape.is_static() for value in graph.graph.inputs):
+            sizes = {name: dict([*enumerate(x.shape)][1:]) for name, x in example.items()}
+            return fitted(samples, [sizes], padded)
+        return (
+            fitted(samples, request.lengths.choices, True)
+            if request.lengths and padded
+            else samples
+        )
+
+    plain = cache(lambda graph: Pipeline(graph, samples_for(graph), example, request))
 
     @cache
     def in_integers(start: ir.Model, integer_boundary: bool) -> Pipeline:
         bits = request.io_bits or (8 if request.only_int8 else 16)
-        graph, parts = split_outputs(start, samples, bits) if integer_boundary else (start, {})
+        own = samples_for(start)
+        graph, parts = split_outputs(start, own, bits, held) if integer_boundary else (start, {})
         ports = {name_of(value) for value in (*graph.graph.inputs, *graph.graph.outputs)}
-        ports = ports - {pixels.input if pixels else ""} if integer_boundary else set()
-        graph, offsets = without_offsets(graph, samples, ports)
+        ports = ports - held - {pixels.input if pixels else ""} if integer_boundary else set()
+        graph, offsets = without_offsets(graph, own, ports)
         if graph is start:
             return plain(start)
-        return Pipeline(graph, samples, example, replace(request, offsets=offsets, parts=parts))
+        return Pipeline(graph, own, example, replace(request, offsets=offsets, parts=parts))
 
     def pipeline(target: Target) -> Pipeline:
-        graph = sized() if foldable and target.fixed_shapes else model
+        graph = graph_for(target)
         if target.wide_bits or request.io_bits:
             return in_integers(graph, target.integer_boundary or bool(request.io_bits))
         return plain(graph)
@@ -230,6 +263,9 @@ def calibrate(
 
     def some(count: int) -> Samples:
         """Samples that we put into one batch are so small that they count as one."""
+        if samples.state:  # runs of frames, last first
+            chosen = samples.spread(max(count, 1) * FRAMES_FOR_A_SAMPLE)
+            return chosen.select(range(len(chosen))[::-1])
         return samples.spread(max(count // (fixed_batch(model) or 1), FEWEST_BATCHES) * size)
 
     def batches(chosen: Samples, step: str) -> tuple[Iterator[Feed], int]:
@@ -237,7 +273,10 @@ def calibrate(
         return track(whole_batches(model, chosen, size), step, count), count
 
     first = whole_batches(model, some(FEWEST_SAMPLES if effort.quick else SIZING_SAMPLES), size)
-    probe, equalizations = Probe(Evaluator(model, device), first, seed, focus=focus), []
+    probe, equalizations = (
+        Probe(Evaluator(model, device), first, seed, focus=focus, state=samples.state),
+        [],
+    )
     affordable = QUICK_WORK // probe.work
     if effort.survey:
         count = max(effort.survey, min(affordable, MOST_QUICK_SURVEYED))
@@ -245,6 +284,8 @@ def calibrate(
         equalizations = fit_equalizations(find_groups(model.graph), probe, surveyed)
         equalizations = proved(model, equalizations, next(whole_batches(model, some(0), size)))
     chosen = some(max(affordable, FEWEST_SAMPLES)) if effort.quick else samples
+    if samples.state and not effort.quick:
+        chosen = some(max(STREAM_WORK // probe.work // FRAMES_FOR_A_SAMPLE, SIZING_SAMPLES))
     probed, count = batches(chosen, "Calibrating")
     collector = Collector(model, equalizations, count, correlated=not effort.quick)
     probe.sweep(probed, collector.visit)

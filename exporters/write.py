@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from edge8.exporters.boundary import Feed
+from edge8.exporters.boundary import Feed, State
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.graph.program import Program
 from edge8.exporters.graph.shapes import fix_shapes
@@ -27,10 +27,15 @@ def write_file(plan: Plan, path: Path) -> None:
     (write_tflite if path.suffix.lower() == ".tflite" else write_onnx)(plan, path)
 
 
-def write_float(model: ir.Model, path: Path, example: Feed, **record: Any) -> None:
+def write_float(
+    model: ir.Model, path: Path, example: Feed, state: State | None = None, **record: Any
+) -> None:
     """`example` gives a TFLite file its shapes; an ONNX file keeps dynamic axes."""
+    state = state or State()
     model = fix_shapes(model, example) if path.suffix.lower() == ".tflite" else model
-    write_file(Plan(Program.of(model), preprocessing=record), path)
+    write_file(
+        Plan(Program.of(model, state.pairs), preprocessing=record, initial_state=state.record), path
+    )
 
 
 def deploy(plan: Plan, path: Path) -> VelaResult | None:

@@ -21,7 +21,7 @@ from edge8.exporters.runtimes.micro import MicroSession
 from edge8.exporters.runtimes.open import open_file
 from edge8.exporters.runtimes.runner import Runner
 from edge8.exporters.write import broken_limits
-from edge8.reports.candidate import Candidate, Written, admit, nameless, size_and_parts
+from edge8.reports.candidate import Candidate, Written, admit, fitting, nameless, size_and_parts
 from edge8.reports.context import Context
 from edge8.reports.diagnosis.blocks import computes
 from edge8.reports.diagnosis.diagnose import diagnose, float_plan
@@ -61,16 +61,19 @@ def build_report(
     candidates = [candidate for candidate in opened if isinstance(candidate, Candidate)]
     groups = defaultdict(list)
     for candidate in candidates:
-        groups[candidate.rows].append(candidate)
-    for rows, group in groups.items():
-        measure_accuracy(reference, group, samples.select(rows), parts, task)
+        groups[candidate.samples].append(candidate)
+    for taken, group in groups.items():
+        measure_accuracy(reference, group, taken, parts, task)
     candidates = [candidate for candidate in candidates if candidate.found.fidelity]
 
     timed = [candidate for candidate in candidates if candidate.runner.timeable]
-    shared = set(range(len(samples))).intersection(*(candidate.rows for candidate in timed))
-    feed = next(samples.select([min(shared, default=0)]).batches(1))
+    feeds = [next(fitting(reference, one.runner, samples, True).batches(1)) for one in timed]
+    feed = max(
+        feeds, key=lambda own: [x.size for x in own.values()], default=next(samples.batches(1))
+    )
+    timed = [candidate for candidate in timed if candidate.runner.takes(feed)]
     seconds = BRIEF_TIMING_SECONDS if brief else TIMING_SECONDS
-    latencies = measure_speed(reference, timed if shared else [], feed, seconds)
+    latencies = measure_speed(reference, timed, feed, seconds)
     any_small = any(candidate.runner.target.integer_boundary for candidate in candidates)
     examined = []
     for candidate in candidates:
@@ -193,7 +196,7 @@ def judge(
     assert found.fidelity
     if samples.dropped_labels:
         candidate.caveat(f"The labels in the data are not used: {samples.dropped_labels}.")
-    metric = own_score(budget, candidate.runner, samples.select(candidate.rows), interval=True)
+    metric = own_score(budget, candidate.runner, candidate.samples, interval=True)
     flash = (found.flash or found.size) if limit_memory else None
     missed = shortfalls(budget, found.fidelity, metric=metric, ram=found.ram, flash=flash)
     if budget.max_ram is not None and limit_memory and found.ram is None:
@@ -246,7 +249,11 @@ def look_inside(
                 continue
             with one.optional("Error along the network"):
                 plan, sqnr = one.file.plan or unplanned(), one.found.fidelity.worst_sqnr
-                one.record(diagnosis=diagnose(plan, one.runner, samples.select(one.rows), sqnr))
+                one.record(
+                    diagnosis=diagnose(
+                        plan, one.runner, fitting(reference, one.runner, samples, True), sqnr
+                    )
+                )
     float_ops: tuple[OpTime, ...] = ()
     for one in timed:
         with one.optional("Time per op"):

@@ -9,7 +9,9 @@ from typing import Any
 
 import onnx_ir as ir
 
+from edge8.calibration.data.lengths import fitted
 from edge8.calibration.data.samples import Samples
+from edge8.calibration.statistics.signal import PADDING_MASK
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.plan.plan import Plan
 from edge8.exporters.runtimes.open import open_file
@@ -51,7 +53,7 @@ class Candidate:
 
     file: Written
     runner: Runner
-    rows: tuple[int, ...]
+    samples: Samples
     found: FileReport
     placed: Sequence[PlacedOp] = ()
 
@@ -102,24 +104,40 @@ def admit(file: Written, reference: Runner, samples: Samples) -> Candidate | Fil
     target = target or (runner.metadata.target if runner.metadata else None)
     found = FileReport(path.name, target, runtime=runner.runtime)
     found = replace(found, size=size_and_parts(path)[0], sha256=digest_files([path]))
-    candidate = Candidate(file, runner, fitting_rows(reference, runner, samples), found)
-    if (fitting := len(candidate.rows)) < len(samples):
-        candidate.caveat(f"Measured on the {fitting} samples that have the file's fixed shape.")
-    if runner.sample_limit and runner.sample_limit < fitting:
-        positions = Samples(candidate.rows, samples.__getitem__, str).spread(runner.sample_limit)
-        candidate.rows = tuple(positions.rows)
+    candidate = Candidate(file, runner, fitting(reference, runner, samples), found)
+    if (lengths := runner.metadata and runner.metadata.lengths) or candidate.samples is not samples:
+        sizes = f"lengths {', '.join(map(str, lengths.sizes))}" if lengths else "fixed shape"
+        how = "padded" if _pads(runner) else "cut, or repeated if too short,"
+        candidate.caveat(f"Measured on samples that were {how} to the file's {sizes}.")
+    if runner.sample_limit and runner.sample_limit < len(samples):
+        candidate.samples = candidate.samples.spread(runner.sample_limit)
         candidate.caveat(f"Measured on {runner.sample_limit} samples, as it runs slowly here.")
     return candidate
 
 
-def fitting_rows(reference: Runner, runner: Runner, samples: Samples) -> tuple[int, ...]:
+def fitting(reference: Runner, runner: Runner, samples: Samples, longest: bool = False) -> Samples:
     """A TFLite file fixes lengths that the float model leaves open."""
-    fixed = [
-        (own.name, axis, size)
-        for own, original in zip(runner.inputs, reference.inputs, strict=True)
-        for axis, size in enumerate(own.shape[1:])
-        if isinstance(size, int) and isinstance(original.shape[axis + 1], str)
-    ]
-    feeds = enumerate(samples if fixed else ())
-    rows = [row for row, feed in feeds if all(feed[n].shape[a] == size for n, a, size in fixed)]
-    return tuple(rows or range(len(samples)))
+    if lengths := runner.metadata and runner.metadata.lengths:
+        return fitted(samples, lengths.choices[: 1 if longest else None], lengths.padded)
+    first, sizes = samples[0], {}
+    for own, original in zip(runner.inputs, reference.inputs, strict=True):
+        lacking = first[own.name].ndim + 1 - len(own.shape)  # its batch axis
+        axes = enumerate(zip(own.shape, original.shape, strict=True), lacking)
+        sizes[own.name] = {
+            axis: n
+            for axis, (n, free) in axes
+            if axis and isinstance(n, int) and isinstance(free, str)
+        }
+    feeds = samples if samples.ragged else [first]
+    fits = all(
+        feed[name].shape[axis - 1] == n
+        for feed in feeds
+        for name in sizes
+        for axis, n in sizes[name].items()
+    )
+    return samples if fits else fitted(samples, [sizes], _pads(runner))
+
+
+def _pads(runner: Runner) -> bool:
+    lengths = runner.metadata and runner.metadata.lengths
+    return lengths.padded if lengths else any(PADDING_MASK.fullmatch(s.name) for s in runner.inputs)

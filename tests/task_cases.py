@@ -17,11 +17,7 @@ class SquareFinder(nn.Module):
     """Red is class 0 and green class 1. Its anchors follow from the input's size."""
 
     def forward(self, x):
-        colours = (
-            torch.tensor([[1.0, -1, 0], [-1, 1, 0]])
-            .reshape(2, 3, 1, 1)
-            .expand(2, 3, 8, 8)
-        )
+        colours = torch.tensor([[1.0, -1, 0], [-1, 1, 0]]).reshape(2, 3, 1, 1).expand(2, 3, 8, 8)
         cover = F.conv2d(F.avg_pool2d(x, 2), colours / 64, stride=2, padding=4)
         rows, columns = torch.meshgrid(
             *(torch.arange(n) * 4.0 for n in cover.shape[2:]), indexing="ij"

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from edge8.calibration.data.options import TaskName
@@ -19,6 +20,7 @@ from edge8.reports.metrics.budget import Budget
 from edge8.reports.metrics.labels import with_true_labels
 from edge8.reports.report import FILE_NAMES, Report
 from edge8.reports.tasks.recognition import find_task, with_task
+from edge8.subject import Subject
 
 
 def compare(
@@ -45,11 +47,18 @@ def compare(
         raise Edge8Error("there is nothing to compare. Give at least one file after the float one.")
     for path in (original, *paths):
         check_model_file(path)
-    reference = open_file(original)
-    hints = hints_of_file(original)
-    samples = read_samples(
-        data, reference.inputs, options or DataOptions(), labels, hints=with_task(hints, task)
-    )
+    options, scratch = options or DataOptions(), TemporaryDirectory(prefix="edge8-")
+    if options.state or options.settings:
+        subject = Subject.open(original, data, None, options, task)
+        samples, hints = subject.read(labels), subject.source.hints
+        captured = subject.source.capture(samples.examples())
+        reference = open_file(captured.float_file(Path(scratch.name)))
+        samples = subject.streamed(samples, captured, reference)
+    else:
+        reference, hints = open_file(original), hints_of_file(original)
+        samples = read_samples(
+            data, reference.inputs, options, labels, hints=with_task(hints, task)
+        )
     judge = find_task(task, classes, hints, reference, samples)
     samples = with_true_labels(samples, reference, budget or Budget(), "--labels", judge)
     inputs = [original, *paths, *samples.files]

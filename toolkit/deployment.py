@@ -14,7 +14,7 @@ from edge8.exporters.targets.catalogue import names_where
 from edge8.exporters.targets.costs import CostTables
 from edge8.exporters.targets.target import Board, Runtime, Target
 from edge8.output import PathLike
-from edge8.reports.candidate import Written, fitting_rows
+from edge8.reports.candidate import Written, fitting
 from edge8.reports.profiling.device import Device
 from edge8.reports.profiling.devices import find_device, profile_files
 from edge8.reports.profiling.outputs import CHECKED_SAMPLES, check_outputs
@@ -103,7 +103,7 @@ class Hardware:
         if reference.session.random:
             return file
         runner = open_file(file.path, like=reference)
-        samples = trial.samples.select(fitting_rows(reference, runner, trial.samples))
+        samples = fitting(reference, runner, trial.samples, longest=True)
         feeds = [*samples.spread(CHECKED_SAMPLES).batches(1)]
         deployed = file.vela.compiled if file.vela else file.path
         outputs = check_outputs(self._device(), settings, deployed, runner, reference, feeds)

@@ -3,16 +3,18 @@
 import os
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
-from edge8.calibration.data.read import DataOptions, read_samples
+from edge8.calibration.data.read import DataOptions
 from edge8.exporters.graph.canonical import canonicalize
-from edge8.exporters.sources.load import open_source
+from edge8.exporters.runtimes.open import open_file
 from edge8.output import PathLike, check_writable, staged
 from edge8.reports.health.examine import examine
 from edge8.reports.health.health import Health
+from edge8.subject import Subject
 
 DEFAULT_SAMPLES = 512
 
@@ -30,17 +32,24 @@ def inspect(
     A module may be in the midst of training: it is captured in evaluation mode and left as it was.
     `out` is a .json file to write, or a folder for inspection.json.
     """
-    source = open_source(model, weights)
     options = options or DataOptions()
-    options = replace(options, samples=options.samples or DEFAULT_SAMPLES)
-    samples = read_samples(data, source.expects, options, hints=source.hints)
+    subject = Subject.open(
+        model, data, weights, replace(options, samples=options.samples or DEFAULT_SAMPLES)
+    )
+    source, samples = subject.source, subject.read()
     inputs = [*source.files, *samples.files]
     if out is not None:
         check_writable(json_path(out), inputs)
     name = Path(model).name if isinstance(model, str | os.PathLike) else type(model).__name__
     # A validation loop, which is a natural place to call this from, has gradients switched off.
     with torch.inference_mode(False), torch.enable_grad():
-        health = examine(name, canonicalize(source.capture(samples.examples()).model), samples)
+        captured = source.capture(samples.examples())
+        if captured.state.pairs:
+            with TemporaryDirectory() as folder:
+                samples = subject.streamed(
+                    samples, captured, open_file(captured.float_file(Path(folder)))
+                )
+        health = examine(name, canonicalize(captured.model), samples)
     if out is not None:
         with staged(json_path(out).parent, inputs) as stage:
             (stage / json_path(out).name).write_text(health.to_json(), "utf-8")

@@ -1,6 +1,7 @@
 """`edge8.quantize`: from a model and samples to int8 files and their report."""
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from itertools import starmap
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,15 +11,15 @@ import onnx_ir as ir
 import torch
 
 from edge8.calibration.data.batches import example_batch
+from edge8.calibration.data.lengths import find_lengths
 from edge8.calibration.data.options import TaskName
-from edge8.calibration.data.read import DataOptions, Samples, read_samples
+from edge8.calibration.data.read import DataOptions, Samples
 from edge8.calibration.pipeline import EFFORTS, Request, pipelines_for
 from edge8.capture import proved_graph
 from edge8.deployment import Hardware
 from edge8.exporters.boundary import Feed, Pixels
 from edge8.exporters.errors import Edge8Error, naming_shortages, shortage
 from edge8.exporters.runtimes.open import open_file
-from edge8.exporters.sources.load import open_source
 from edge8.exporters.targets.catalogue import DEFAULT_TARGETS, find_targets
 from edge8.exporters.targets.target import Board, Target
 from edge8.exporters.tflite.write import check_ops
@@ -29,9 +30,10 @@ from edge8.reports.candidate import Written, size_and_parts
 from edge8.reports.context import Context
 from edge8.reports.metrics.budget import Budget
 from edge8.reports.report import FILE_NAMES
-from edge8.reports.tasks.recognition import find_task, with_task
+from edge8.reports.tasks.recognition import find_task
 from edge8.result import Result
 from edge8.split import Split
+from edge8.subject import Subject
 from edge8.trial import Trial, trial_size
 
 IO_BITS = {"float": None, "int8": 8, "uint8": 8, "int16": 16}
@@ -73,23 +75,27 @@ def quantize(
     _check_settings(precision, effort, io, device)
     hardware.check(chosen := find_targets(targets, assume_vnni))
     chosen = hardware.with_costs(chosen)
-    source = open_source(model, weights)
-    hints = with_task(source.hints, task)
+    subject = Subject.open(model, data, weights, options, task)
+    source, options = subject.source, subject.options
     scratch = TemporaryDirectory(prefix="edge8-")
     folder = Path(scratch.name)
     paths = {t: folder / "files" / f"{source.stem}.{t.name}{t.suffix}" for t in chosen}
     own_labels = labels if validate is None and data_labels is None else data_labels
-    samples = read_samples(data, source.expects, options, own_labels, hints=hints)
+    samples = subject.read(own_labels)
     for name in (*(path.name for path in paths.values()), *FILE_NAMES) if out is not None else ():
         check_writable(Path(out or "", name), (*source.files, *samples.files))
 
     with torch.inference_mode(False):
         captured = source.capture(samples.examples(any_batch=not options.shapes))
         reference = open_file(float_file := captured.float_file(folder))
+        samples, state = subject.streamed(samples, captured, reference), captured.state
         judge = find_task(task, classes, source.hints, reference, samples)
-        split = Split.of(samples, reference, budget, validate, labels, options, hints, judge)
+        read = partial(subject.validation, validate, labels, samples, state, reference)
+        split = Split.of(samples, reference, budget, validate, read, judge)
         graph = proved_graph(captured, samples.examples(), reference.run)
         example = example_batch(graph, samples, options.shapes)
+        lengths = find_lengths(split.calibration, options.lengths, reference.run)
+        example = lengths.examples(example)[0] if lengths else example
         request = Request(
             EFFORTS[effort],
             _listed(keep_float),
@@ -101,6 +107,8 @@ def quantize(
             board=Board(hardware.macs, hardware.memory_mode, budget.max_ram, hardware.cpu),
             seed=seed,
             device=device,
+            state=state,
+            lengths=lengths,
             focus=judge.focus if judge and budget.min_sqnr is None else None,
         )
         refused = _refusals(graph, example, paths)

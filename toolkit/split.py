@@ -2,19 +2,17 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, Self
 
 import numpy as np
 
-from edge8.calibration.data.options import DataOptions
-from edge8.calibration.data.read import read_samples
 from edge8.calibration.data.samples import Samples, turns_within
 from edge8.calibration.data.scenes import with_scenes
+from edge8.exporters.boundary import Array
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.runtimes.runner import Runner
-from edge8.exporters.sources.hints import Hints
 from edge8.reports.metrics.budget import Budget
 from edge8.reports.metrics.labels import with_true_labels
 from edge8.reports.metrics.verdict import FEWEST_IN_ALL, FEWEST_MEASURED
@@ -37,9 +35,7 @@ class Split:
         reference: Runner,
         budget: Budget,
         validate: Any,
-        labels: Any,
-        options: DataOptions,
-        hints: Hints,
+        read: Callable[[], Samples],
         task: Task | None,
     ) -> Self:
         option = "--labels" if validate is None else "--data-labels"
@@ -49,13 +45,21 @@ class Split:
             return cls(calibration, lambda: held_back)
 
         def validation() -> Samples:
-            whole = replace(options, samples=None)
-            found = read_samples(validate, reference.inputs, whole, labels, samples, hints)
-            return with_true_labels(with_scenes(found), reference, budget, "--labels", task)
+            return with_true_labels(with_scenes(read()), reference, budget, "--labels", task)
 
         if isinstance(validate, str | os.PathLike):
             (validation := cache(validation))()  # only to find its faults before the long work
         return cls(own, validation)
+
+
+def _hold_back_streams(samples: Samples, streams: Array) -> tuple[Samples, Samples]:
+    """Whole streams; or, where there are few, their ends."""
+    names, places, sizes = np.unique(streams, return_inverse=True, return_counts=True)
+    taken = turns_within(streams) >= np.floor((1 - HELD_BACK_SHARE) * sizes[places]).clip(1)
+    if len(names) >= FEWEST_MEASURED:
+        chosen = np.random.default_rng(0).permutation(names)[: round(HELD_BACK_SHARE * len(names))]
+        taken = np.isin(streams, chosen)
+    return samples.select(np.flatnonzero(~taken)), samples.select(np.flatnonzero(taken))
 
 
 def hold_back(samples: Samples) -> tuple[Samples, Samples]:
@@ -66,6 +70,8 @@ def hold_back(samples: Samples) -> tuple[Samples, Samples]:
             "Give more."
         )
     assert samples.scenes is not None
+    if samples.streams is not None:
+        return _hold_back_streams(samples, samples.streams)
     scenes = samples.scenes if samples.distinct > 1 else np.arange(len(samples))
     firsts = np.random.default_rng(0).permutation(np.unique(scenes, return_index=True)[1])
     count = min(max(round(HELD_BACK_SHARE * len(firsts)), 1), MOST_HELD_BACK)

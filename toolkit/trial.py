@@ -13,7 +13,7 @@ from edge8.exporters.boundary import Array
 from edge8.exporters.runtimes.open import open_file
 from edge8.exporters.runtimes.runner import FEWEST_SAMPLES, Runner
 from edge8.exporters.targets.target import Target
-from edge8.reports.candidate import fitting_rows
+from edge8.reports.candidate import fitting
 from edge8.reports.metrics.budget import Budget, own_score, shortfalls
 from edge8.reports.metrics.fidelity import Fidelity
 from edge8.reports.metrics.parts import Part
@@ -73,7 +73,7 @@ class Trial:
 
     def __call__(self, path: Path, target: Target) -> Outcome:
         runner, budget = open_file(path, like=self.reference), self.budget
-        samples = self.samples.select(fitting_rows(self.reference, runner, self.samples))
+        samples = fitting(self.reference, runner, self.samples)
         if runner.session.emulated:
             samples = samples.spread(max(int(EMULATED_WORK / self.work), FEWEST_SAMPLES))
         limits = budget.accuracy_limits

@@ -39,9 +39,9 @@ class Batch:
 
     def __getitem__(self, index: int) -> Feed:
         return {
-            name: array.part(index, lead)
+            name: array.part(index * bool(lead), lead)
             if isinstance(array, StoredArray)
-            else np.array(array[np.unravel_index(index, array.shape[:lead])])
+            else np.array(array[np.unravel_index(index * bool(lead), array.shape[:lead])])
             for (name, array), lead in zip(self.arrays.items(), self.leads, strict=True)
         }
 
@@ -58,6 +58,7 @@ def read_whole(data: Any, expected: Expected, options: DataOptions) -> tuple[Sam
 def read_stream(items: Any, expected: Expected, options: DataOptions) -> tuple[Samples, Specs]:
     """Items are batches or lone samples. They are read once, and kept in a temporary file."""
     spool, labels, specs = Spool(), list[Array | None](), Specs()
+    origins: list[int] = []
     # A data set holds lone samples, and a loader or generator usually batches.
     indexed = hasattr(items, "__getitem__") and isinstance(items, Sized)
     leads = (0, 1) if indexed and not isinstance(items, tuple | list) else (1, 0)
@@ -82,6 +83,7 @@ def read_stream(items: Any, expected: Expected, options: DataOptions) -> tuple[S
                 f"it yields over {MAX_STREAMED_SAMPLES:,} samples, which is the limit. "
                 "Set --samples (in Python, `samples`)."
             )
+        origins += [number] * batch.count
         for index in range(batch.count):
             spool.append(list(batch[index].values()))
         if len(spool) >= wanted:
@@ -90,7 +92,9 @@ def read_stream(items: Any, expected: Expected, options: DataOptions) -> tuple[S
     def read(row: int) -> Feed:
         return dict(zip((spec.name for spec in specs), spool[row], strict=True))
 
-    return Samples(range(len(spool)), read, _numbered, _joined(labels)), specs
+    return Samples(
+        range(len(spool)), read, _numbered, _joined(labels), origin=origins.__getitem__
+    ), specs
 
 
 def read_array_folder(
@@ -128,7 +132,14 @@ def read_array_folder(
         file, index = locate(row)
         return listing.name_of(file) + (f"[{index}]" if counts[file] > 1 else "")
 
-    samples = Samples(range(starts[-1]), read, name_of, _joined(labels), files=listing.files)
+    samples = Samples(
+        range(starts[-1]),
+        read,
+        name_of,
+        _joined(labels),
+        files=listing.files,
+        origin=lambda row: locate(row)[0],
+    )
     if listing.labels is not None and samples.labels is None:
         samples = replace(samples, labels=listing.labels.repeat(counts), classes=listing.classes)
     return samples, specs

@@ -15,7 +15,9 @@ log = logging.getLogger(__name__)
 
 IMAGES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp")
 ARRAYS = (".npy", ".npz")
+SOUNDS = (".wav", ".flac")
 OTHER_IMAGES = (".gif", ".tif", ".tiff", ".heic", ".heif", ".avif", ".ppm", ".pgm")
+OTHER_SOUNDS = (".mp3", ".m4a", ".ogg", ".opus", ".aac")
 SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir")
 
 
@@ -33,22 +35,34 @@ class Listing:
     def holds_images(self) -> bool:
         return self.files[0].suffix.lower() in IMAGES
 
+    @property
+    def holds_sounds(self) -> bool:
+        return self.files[0].suffix.lower() in SOUNDS
+
 
 def list_folder(root: Path, labels_file: Path | None = None) -> Listing:
     found = [file for file in walk(root) if not (labels_file and _same(file, labels_file))]
-    images, arrays = ([f for f in found if f.suffix.lower() in kind] for kind in (IMAGES, ARRAYS))
-    others = Counter(f.suffix.lower() for f in found if f.suffix.lower() in OTHER_IMAGES)
+    images, arrays, sounds = (
+        [f for f in found if f.suffix.lower() in kind] for kind in (IMAGES, ARRAYS, SOUNDS)
+    )
+    others = Counter(
+        f.suffix.lower() for f in found if f.suffix.lower() in OTHER_IMAGES + OTHER_SOUNDS
+    )
     passed = ", ".join(f"{count} {suffix}" for suffix, count in others.items())
-    if not images and not arrays:
+    if not (images or arrays or sounds):
         raise Edge8Error(
-            f"{root} holds no JPEG, PNG, WebP, BMP or .npy files"
-            + (f", only {passed}. Convert them to PNG." if others else ". Check the path.")
+            f"{root} holds no JPEG, PNG, WebP, BMP, WAV, FLAC or .npy files"
+            + (f", only {passed}. Convert them to PNG or WAV." if others else ". Check the path.")
         )
+    if sounds and len(images + arrays) > 1:
+        raise Edge8Error(f"{root} holds sound and other kinds of sample. Keep one kind in it.")
     if images and len(arrays) > 1:
         raise Edge8Error(f"{root} holds both images and arrays. Keep one kind in it.")
     if others:
-        log.warning("%s: passed over %s files; convert them to PNG to use them.", root, passed)
-    files = tuple(images or arrays)
+        log.warning(
+            "%s: passed over %s files; convert them to PNG or WAV to use them.", root, passed
+        )
+    files = tuple(sounds or images or arrays)
     paths = [file.relative_to(root).parts for file in files]
     if len({path[0] for path in paths if path[1:]}) < 2:
         return Listing(root, files)

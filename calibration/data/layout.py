@@ -44,11 +44,12 @@ def count_samples(
             raise _misfit(shape, spec)
         check_size(shape[possible[0] :], spec.name)
         leads.append(possible[0])
-        counts[spec.name] = int(np.prod(shape[: possible[0]]))
+        if spec.batched or possible[0]:  # else all samples share it
+            counts[spec.name] = int(np.prod(shape[: possible[0]]))
     if len(set(counts.values())) > 1:
         listed = ", ".join(f"{count} of {name}" for name, count in counts.items())
         raise Edge8Error(f"it has {listed}. Give every input the same number of samples.")
-    return leads, counts[specs[0].name]
+    return leads, next(iter(counts.values()), 1)
 
 
 def arrange(sample: Array, spec: TensorSpec) -> Array:
@@ -60,8 +61,7 @@ def arrange(sample: Array, spec: TensorSpec) -> Array:
 def convert(sample: Array, spec: TensorSpec) -> Array:
     if sample.dtype.kind not in "fiub":
         raise Edge8Error(f"{spec.name} holds {sample.dtype} values. Give real numbers.")
-    if not sample.size:
-        raise Edge8Error(f"{spec.name} is empty. Remove that sample.")
+
     with np.errstate(over="ignore", invalid="ignore"):
         result = np.asarray(sample, spec.dtype, order="C")
     if (

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from edge8.exporters.errors import Edge8Error
 
@@ -12,7 +12,7 @@ Preset = Literal["imagenet", "unit", "signed", "raw"]
 Interpolation = Literal["bilinear", "bicubic", "lanczos", "area", "nearest"]
 TaskName = Literal[
     "classification", "multi-label", "detection", "segmentation", "text", "embedding", "regression",
-    "image", "signal",
+    "image", "sound", "signal",
 ]  # fmt: skip
 TASK_NAMES = get_args(TaskName)
 Size = int | tuple[int, int]
@@ -51,6 +51,12 @@ class DataOptions:
     header: bool | None = None
     letterbox: bool | None = None
     interpolation: Interpolation | None = None
+    state: Mapping[str, str] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    lengths: Sequence[int] = ()
+    sample_rate: int | None = None
+    frame: int | None = None
+    hop: int | None = None
 
     def __post_init__(self) -> None:
         if self.preprocess is not None and self.preprocess not in PRESETS:
@@ -65,7 +71,16 @@ class DataOptions:
         if not all(0 < value < math.inf for value in self.std or ()):
             raise Edge8Error("--std must be above zero, as in --std 0.229,0.224,0.225.")
         counts = [("--resize", self.resize), ("--crop", self.crop), ("--samples", self.samples)]
-        for flag, count in [*counts, *(("--shape", shape) for shape in self.shapes.values())]:
+        counts += [
+            ("--sample-rate", self.sample_rate),
+            ("--frame", self.frame),
+            ("--hop", self.hop),
+        ]
+        for flag, count in [
+            *counts,
+            ("--lengths", self.lengths),
+            *(("--shape", shape) for shape in self.shapes.values()),
+        ]:
             numbers = count if isinstance(count, Sequence) else [count]
             if any(number is not None and number < 1 for number in numbers):
                 raise Edge8Error(f"{flag} takes whole numbers from 1 up, not {count}.")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from edge8.calibration.data.arrays import Specs, read_array_folder, read_stream, read_whole
-from edge8.calibration.data.folders import ARRAYS, IMAGES, Listing, list_folder
+from edge8.calibration.data.folders import ARRAYS, IMAGES, SOUNDS, Listing, list_folder
 from edge8.calibration.data.images import read_images
 from edge8.calibration.data.labels import read_labels
 from edge8.calibration.data.layout import arrange, convert
@@ -19,11 +19,12 @@ from edge8.calibration.data.pixel_arrays import preprocess_arrays
 from edge8.calibration.data.samples import Samples
 from edge8.calibration.data.shapes import Expected, with_shapes
 from edge8.calibration.data.sheets import read_lines
+from edge8.calibration.data.sounds import read_sounds
 from edge8.calibration.data.stored import open_arrays
 from edge8.calibration.data.tables import read_table
 from edge8.calibration.data.text import read_text
 from edge8.calibration.data.truth import is_truth, read_truth
-from edge8.exporters.boundary import Feed
+from edge8.exporters.boundary import Feed, batch_of, unbatched
 from edge8.exporters.errors import Edge8Error, blamed_on
 from edge8.exporters.progress import track
 from edge8.exporters.sources.hints import Hints
@@ -31,7 +32,7 @@ from edge8.exporters.sources.hints import Hints
 __all__ = ["DataOptions", "Samples", "read_samples"]
 
 TABLES = (".csv", ".tsv", ".txt")
-KINDS = "an .npy or .npz file, a folder of images or .npy files, a .csv table, or text"
+KINDS = "an .npy or .npz file, a folder of images, sounds or .npy files, a .csv table, or text"
 # Larger data is checked in part at once, and the rest as it is read.
 CHECKED_IMAGES, CHECKED_SAMPLES = 1_000, 20_000
 
@@ -53,10 +54,10 @@ def read_samples(
         options = replace(options, columns=like.preprocessing["columns"])
     if isinstance(inputs, Sequence):
         inputs = with_shapes(inputs, options.shapes)
-        if scalars := [spec.name for spec in inputs if not spec.shape]:
-            raise Edge8Error(
-                f"the model's input {scalars[0]!r} has no batch axis. Export it with one."
-            )
+        whole = unbatched({spec.name: spec.shape for spec in inputs})
+        inputs = [
+            replace(s, shape=(1, *s.shape), batched=False) if s.name in whole else s for s in inputs
+        ]
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     if hints.tokenizer and not options.tokenizer and _is_text(source):
         options = replace(options, tokenizer=hints.tokenizer)
@@ -66,13 +67,15 @@ def read_samples(
     with blamed_on(where):
         if listing and images:
             samples, specs = read_images(listing, inputs, options, hints)
+        elif listing and listing.holds_sounds:
+            samples, specs = read_sounds(listing, inputs, options, hints)
         elif listing:
             samples, specs = read_array_folder(listing, inputs, options)
         elif path:
             samples, specs = _read_file(path, inputs, options)
         else:  # labels given apart are for every sample, so none may be passed over yet
-            whole = options if labels is None else replace(options, samples=None)
-            samples, specs = _read_object(source, inputs, whole)
+            every = options if labels is None else replace(options, samples=None)
+            samples, specs = _read_object(source, inputs, every)
         if not samples:
             remedy = "Give at least one." if path else "If it is a generator, it may be used up."
             raise Edge8Error(f"it holds no samples. {remedy}")
@@ -111,7 +114,7 @@ def _listing(path: Path | None, labels_file: Path | None) -> Listing | None:
         raise Edge8Error(f"the data {path} does not exist. Give {KINDS}.")
     if path.is_dir():
         return list_folder(path, labels_file)
-    return Listing(path.parent, (path,)) if path.suffix.lower() in IMAGES else None
+    return Listing(path.parent, (path,)) if path.suffix.lower() in IMAGES + SOUNDS else None
 
 
 def _read_file(path: Path, inputs: Expected, options: DataOptions) -> tuple[Samples, Specs]:
@@ -158,10 +161,13 @@ def _conformed(samples: Samples, specs: Specs, where: str) -> Samples:
     def read(row: int) -> Feed:
         try:
             feed = samples.read(row)
+            if not next(iter(feed.values())).size:
+                raise Edge8Error(f"{specs[0].name} is empty. Remove that sample.")
             return {spec.name: convert(arrange(feed[spec.name], spec), spec) for spec in specs}
         except Edge8Error as fault:
             raise Edge8Error(f"{where}, {samples.name_of(row)}: {fault}") from fault
 
     dynamic = any(isinstance(axis, str) for spec in specs for axis in spec.shape[1:])
-    batch_size = specs[0].shape[0] if isinstance(specs[0].shape[0], int) else 1
+    batch_size = batch_of({spec.name: spec.shape for spec in specs}) or 1
+    batch_size = batch_size if all(spec.batched for spec in specs) else 1
     return replace(samples, read=read, ragged=samples.ragged and dynamic, batch_size=batch_size)

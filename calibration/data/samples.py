@@ -12,6 +12,9 @@ import numpy as np
 from edge8.calibration.data.pixels import Frame
 from edge8.exporters.boundary import Array, Feed
 
+# A part of some streams is taken in so many runs of frames.
+RUNS = 12
+
 
 @dataclass(frozen=True, eq=False)
 class Samples:
@@ -37,6 +40,11 @@ class Samples:
     truth: Callable[[int], Any] | None = None  # by row: labels that are more than a class
     frame: Callable[[int], Frame] | None = None  # by row: where its picture lies in the input
 
+    origin: Callable[[int], int] = lambda _: 0  # by row: the file or item that it came from
+    # For a model with a state: each sample's stream, and the inputs with their outputs.
+    streams: Array | None = None
+    state: tuple[tuple[str, str], ...] = ()
+
     def __len__(self) -> int:
         return len(self.rows)
 
@@ -60,6 +68,15 @@ class Samples:
         known = np.arange(len(self)) if self.scenes is None else self.scenes
         return np.unique(known, return_inverse=True)[1]
 
+    @property
+    def ages(self) -> Array:
+        """How many frames of its stream lead up to each sample without a gap."""
+        places = np.arange(len(self))
+        if self.streams is None:
+            return 0 * places
+        begins = np.append(True, (np.diff(self.rows) != 1) | (np.diff(self.streams) != 0))
+        return np.asarray(places - np.maximum.accumulate(places * begins))
+
     def truth_of(self, index: int) -> Any:
         if self.truth:
             return self.truth(self.rows[index])
@@ -67,13 +84,18 @@ class Samples:
 
     def select(self, indices: Iterable[int]) -> Self:
         chosen = [int(index) for index in indices]
-        labels, scenes = (x if x is None else x[chosen] for x in (self.labels, self.scenes))
-        return replace(self, rows=[self.rows[i] for i in chosen], labels=labels, scenes=scenes)
+        columns = {"labels": self.labels, "scenes": self.scenes, "streams": self.streams}
+        picked: dict[str, Any] = {name: x[chosen] for name, x in columns.items() if x is not None}
+        return replace(self, rows=[self.rows[i] for i in chosen], **picked)
 
     def spread(self, count: int) -> Self:
         """At most `count` samples, evenly across scenes and classes, in their own order."""
         if count >= len(self):
             return self
+        if self.streams is not None:  # in runs, since error builds up from frame to frame
+            run = max(count // RUNS, 1)
+            ranks = np.random.default_rng(0).permutation(len(self) // run + 1).repeat(run)
+            return self.select(np.sort(np.argsort(ranks[: len(self)], kind="stable")[:count]))
         # A fixed shuffle rather than a stride, which could fall in step with a pattern in the data.
         order = np.random.default_rng(0).permutation(len(self))
         if self.labels is not None and self.labels.ndim == 1 and self.labels.dtype.kind in "iu":
@@ -90,7 +112,7 @@ class Samples:
 
     def examples(self, any_batch: bool = False) -> list[Feed]:
         """Batches for `Source.capture`: between them, every axis that varies does so."""
-        first = self[0]
+        first = self[len(self) // 2 if self.state else 0]
         examples, varying = [first], set[tuple[str, int]]()
         for feed in self if self.ragged else ():
             differing = {

@@ -45,7 +45,12 @@ def read_text(
         if not isinstance(line, str):
             raise Edge8Error("--tokenizer is for text, and this is not. Leave it out.")
         if text := unicodedata.normalize("NFC", line).replace("\xa0", " ").strip():
-            encoding = tokenizer.encode(text)
+            first, *second = filter(None, map(str.strip, text.split("\t")))
+            if second[1:]:
+                raise Edge8Error(
+                    f"line {number} has several tabs. Give a text, or a pair with one tab."
+                )
+            encoding = tokenizer.encode(first, *second)
             spool.append([np.array([encoding.ids, encoding.type_ids], np.int64)])
             numbers.append(number)
 

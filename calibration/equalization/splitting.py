@@ -5,7 +5,7 @@
 The cut moves up the graph as far as it can, so that the parts are never rounded together.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -40,12 +40,16 @@ MOST_PARTS = 8
 
 
 def split_outputs(
-    model: ir.Model, samples: Samples, bits: int
+    model: ir.Model, samples: Samples, bits: int, whole: Collection[str]
 ) -> tuple[ir.Model, dict[str, PartOf]]:
     """The graph, which is a copy if it has changed, and where each of its new outputs belongs."""
     copy, parts = model.clone(), dict[str, PartOf]()
     graph = copy.graph
-    axes = {y: axis for y in graph.outputs if (axis := _axis_of_parts(y)) is not None}
+    axes = {
+        y: axis
+        for y in graph.outputs
+        if y.name not in whole and (axis := _axis_of_parts(y)) is not None
+    }
     if not axes:
         return model, {}
     batches = [*whole_batches(model, samples.spread(SAMPLES), batch_size(model, samples))]

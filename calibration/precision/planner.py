@@ -31,7 +31,8 @@ from edge8.exporters.graph.nodes import (
 from edge8.exporters.graph.program import Program
 from edge8.exporters.ops.entry import Scale
 from edge8.exporters.ops.function import function_of
-from edge8.exporters.ops.layers import by_column, is_layer
+from edge8.exporters.ops.indexing import is_embedding
+from edge8.exporters.ops.layers import by_column, is_layer, spread_scales
 from edge8.exporters.ops.table import data_operands, entry, is_view
 from edge8.exporters.plan.choice import Choice, Form, Weights
 from edge8.exporters.plan.encoding import Encoding
@@ -56,6 +57,7 @@ class Ports:
     bits: Mapping[str, int] = field(default_factory=dict)
     given: Mapping[str, Encoding] = field(default_factory=dict)
     offsets: Mapping[str, float] = field(default_factory=dict)
+    state: tuple[tuple[str, str], ...] = ()
     exact: bool = False  # whether they have 16 bits even where nothing makes use of those
 
 
@@ -79,14 +81,13 @@ def make_plan(
         if (noise := assignment.noises[value])
     }
     return Plan(
-        Program.of(planner.model),
+        Program.of(planner.model, boundary.state),
         target,
         planner.choices,
         planner.weights,
         {
-            name_of(v): (planner.encoding if boundary.exact else planner.port)(
-                v, boundary.bits[name_of(v)]
-            )
+            name_of(v): planner.paired.get(v)
+            or (planner.encoding if boundary.exact else planner.port)(v, boundary.bits[name_of(v)])
             for v in ports
         },
         offsets=boundary.offsets,
@@ -128,6 +129,15 @@ class _Planner:
         self.written = {
             v: given for v in self.model.graph.inputs if (given := boundary.given.get(name_of(v)))
         }
+
+        ports = {v.name: v for v in (*self.model.graph.inputs, *self.model.graph.outputs)}
+        self.paired: dict[ir.Value, Encoding] = {}
+        for pair in (pair for pair in boundary.state if pair[0] in boundary.bits):
+            bits, both = boundary.bits[pair[0]], [self.histograms[name] for name in pair]
+            own = [histogram.wide if bits == 16 else histogram.best[0] for histogram in both]
+            shared = Encoding.covering(min(e.low for e in own), max(e.high for e in own), bits)
+            self.paired |= {ports[name]: shared for name in pair}
+        self.written |= self.paired
 
     def kernel(self, node: ir.Node) -> Kernel:
         return self.kernels.get(node.name, self.target.wide_kernel)
@@ -219,6 +229,14 @@ class _Planner:
     def _round_weights(self, node: ir.Node, kernel: Kernel, reads: Encoding | None) -> Array | None:
         """Gives a layer's bias. Readers share a tensor's codes wherever those suit them all."""
         layer, bias = is_layer(node), None
+        heads = (
+            [] if layer or kernel.result else [n for n in operand(node).consumers() if is_layer(n)]
+        )
+        if is_embedding(node) and (
+            head := next((n for n in heads if self.kernel(n).weights), None)
+        ):
+            self._round_weights(head, self.kernel(head), None)  # a table takes its head's codes
+            return None
         bound_pairs = layer and bounds_pairs(self.target, node, kernel)
         layout = (op_of(node) == "ConvTranspose", bound_pairs, not layer and bool(kernel.result))
         for position in entry(node).weights:
@@ -226,7 +244,7 @@ class _Planner:
             if shared := self.weights.get(name):
                 roomy = not layer or (shared.scales >= least_scales(node, reads)).all()
                 if self.layouts[name] == layout and roomy:
-                    bias = parameter(node, 2) if layer else None
+                    bias = self._tied_bias(node, shared) if layer else None
                     continue
                 set_constant(node, position, parameter(node, position))
                 name = name_of(node.inputs[position])
@@ -241,13 +259,22 @@ class _Planner:
             (self.weights[name], bias), self.layouts[name] = self.cache[key], layout
         return bias
 
+    def _tied_bias(self, node: ir.Node, weights: Weights) -> Array:
+        """It takes up the error in the mean, as the first reader's does."""
+        moments = self.found.moments.get(self.originals[node.name])
+        if moments is None or not moments.count or not parameter(node, 2).any():
+            return parameter(node, 2)
+        errors = parameter(node, 1) - weights.codes * spread_scales(node, weights)
+        by_group = errors.reshape(len(moments.mean), -1, moments.mean.shape[1])
+        return np.asarray(
+            parameter(node, 2) + np.einsum("gok,gk->go", by_group, moments.mean).ravel(), "f4"
+        )
+
     def _round_layer(
         self, node: ir.Node, applied: Equalization | None, reads: Encoding | None, bound_pairs: bool
     ) -> tuple[Weights, Array]:
         original = self.originals[node.name]
-        moments = (
-            None if len(operand(original, 1).consumers()) > 1 else self.found.moments.get(original)
-        )
+        moments = self.found.moments.get(original)
         columns = (
             (by_column(node, applied.scale), by_column(node, applied.shift)) if applied else None
         )

@@ -17,6 +17,7 @@ from edge8.calibration.statistics.histogram import HUGE, Histogram
 from edge8.calibration.statistics.probe import Reading, rows
 from edge8.exporters.boundary import Array
 from edge8.exporters.graph.nodes import (
+    attributes,
     fixed_batch,
     is_live,
     live_values,
@@ -86,11 +87,14 @@ class Collector:
         self.summed = range(0, count, math.ceil(count / SUMMED_BATCHES))
         self.batch = fixed_batch(found.model) or 1
         self.borrowed: set[tuple[ir.Value, bool]] = set()
+        shared: dict[object, Moments] = {}  # tied weights meet the inputs of all their layers
         for node in graph:
             if op_of(node) == "Activation":
                 found.through[node] = Histogram(function_of(node))
             elif is_layer(node) and op_of(node) != "ConvTranspose":
-                found.moments[node] = Moments(node, count, correlated)
+                found.moments[node] = shared.setdefault(
+                    (operand(node, 1), str(attributes(node))), Moments(node, count, correlated)
+                )
         values = live_values(graph)
         found.sizes = dict.fromkeys(values, 0.0)
         self.scores = _scores(graph) & set(values)
@@ -213,7 +217,7 @@ class Collector:
             histogram.doubt = distinct and min(DOUBT / distinct, MOST_DOUBT)
         for node in self.found.through:
             self.found.plain[node.outputs[0]].histogram.bounds = function_of(node).bounds
-        for moments in self.found.moments.values():
+        for moments in {*self.found.moments.values()}:
             moments.finish()
         for value, through in self.results.items():
             self.found.plain[value].histogram.follow(through)

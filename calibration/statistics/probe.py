@@ -6,7 +6,7 @@ outputs' noise-to-signal ratio. Every "noise" in this package is in that unit.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -59,13 +59,18 @@ class Probe:
         seed: int,
         centred: bool = True,
         focus: Focus | None = None,
+        state: Sequence[tuple[str, str]] = (),
     ) -> None:
         """From `batches`, each part of each output learns its spread. It may not need them all.
 
-        Unless `centred`, an offset counts as signal.
+        Unless `centred`, an offset counts as signal. With a `state`, frames come last first: each
+        then takes the gradient of its state from the one after it.
         """
         self._evaluate, self._graph, self._seed = evaluate, evaluate.model.graph, seed
         self._live, self._focus = set(live_values(self._graph)), focus
+        ports = {value.name: value for value in (*self._graph.inputs, *self._graph.outputs)}
+        self._state = {ports[y]: ports[x] for x, y in state}
+        self._later: dict[ir.Value, tuple[Tensor, Tensor]] = {}  # a state, and its gradient
         self._steep = {v for v in self._live if any(map(_can_be_steep, v.consumers()))}
         self._staircases = {
             node.outputs[0]: node
@@ -97,7 +102,7 @@ class Probe:
         weights, elements = _elements(evaluate.constants), _elements(tensors)
         self.work = weights + elements + ELEMENTS_OF_A_CALL * len(tensors)
         # Where weights outweigh tensors, running the model is the slow part, and a batch is small.
-        self._ahead = 2 if weights > elements else 1
+        self._ahead = 2 if weights > elements and not state else 1
 
     def sweep(self, batches: Iterable[Feed], visit: Callable[[Reading], None]) -> None:
         """Visit each value of each batch, in order, while the model runs on the next batch."""
@@ -120,6 +125,9 @@ class Probe:
         live = {value: x for value, x in tensors.items() if value in self._live}
         random = np.random.default_rng([self._seed, index])
         terms = [(live[end] * self._direction(end, plain, feed, random)).sum() for end in ends]
+        for y, (fed, gradient) in self._later.items():
+            if (plain[y] - fed).norm() <= 1e-3 * fed.norm():
+                terms.append((live[y] * gradient).sum())
         if self._focus:
             felt = self._felt(tensors)[0]
             draws = felt.new_tensor(random.standard_normal(felt.shape, np.float32))
@@ -129,6 +137,10 @@ class Probe:
             if terms
             else [*map(torch.zeros_like, live.values())]
         )
+        found = dict(zip(live, gradients, strict=True))
+        self._later = {
+            y: (plain[x], found[x]) for y, x in self._state.items() if x in live and y in live
+        }
         return [
             Reading(value, plain[value], gradient.detach(), index, _source(value, plain))
             for value, gradient in zip(live, gradients, strict=True)
@@ -153,7 +165,11 @@ class Probe:
         """Every tensor, and the ends: the outputs, and the inputs of ops that stop gradients."""
         tensors: dict[ir.Value, Tensor] = {}
         felt = self._focus.outputs if self._focus else ()
-        ends = [y for index, y in enumerate(self._graph.outputs) if index not in felt]
+        ends = [
+            y
+            for index, y in enumerate(self._graph.outputs)
+            if index not in felt and y not in self._state
+        ]
 
         def observe(value: ir.Value, x: Tensor) -> Tensor:
             if step := self._staircases.get(value):

@@ -12,9 +12,17 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from edge8.exporters.boundary import Array
+from edge8.exporters.boundary import Array, without_batch
 from edge8.exporters.errors import Edge8Error
-from edge8.exporters.graph.nodes import attributes, captured, describe, is_used, name_of, op_of
+from edge8.exporters.graph.nodes import (
+    attributes,
+    captured,
+    describe,
+    is_used,
+    name_of,
+    op_of,
+    rank,
+)
 from edge8.exporters.ops.entry import Trait
 from edge8.exporters.ops.table import entry, has
 from edge8.exporters.runtimes.draws import random_nodes, seed
@@ -67,7 +75,8 @@ class Evaluator:
             values[value] = result if seen is None else seen
 
         for value in self.model.graph.inputs:
-            keep(value, _held(np.asarray(feed[name_of(value)]), self.device))
+            x = without_batch(np.asarray(feed[name_of(value)]), rank(value))
+            keep(value, _held(x, self.device))
         for node, inputs in self._inputs.items():
             results = self.run(node, [values[value] for value in inputs])
             for value, result in zip(node.outputs, results, strict=False):

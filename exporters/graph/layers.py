@@ -23,6 +23,7 @@ from edge8.exporters.graph.nodes import (
     sole_reader,
 )
 from edge8.exporters.ops.entry import Trait
+from edge8.exporters.ops.indexing import is_embedding
 from edge8.exporters.ops.layers import (
     by_column,
     is_layer,
@@ -53,15 +54,16 @@ def make_linear_layers(graph: ir.Graph) -> None:
 
 
 def tie_weights(graph: ir.Graph) -> None:
-    """Layers with equal weights, as in an unrolled loop  =>  layers that read one constant"""
+    """Equal weights, as in an unrolled loop or a table and its head  =>  one constant"""
     known: dict[tuple[object, ...], list[ir.Value]] = {}
-    for node in filter(is_layer, graph):
-        weight = parameter(node, 1)
+    for node in (node for node in graph if is_layer(node) or is_embedding(node)):
+        position = int(is_layer(node))
+        weight = parameter(node, position)
         alike = known.setdefault((weight.shape, weight.flat[:64].tobytes()), [])
         if same := [v for v in alike if np.array_equal(np.asarray(constant(v)), weight)]:
-            node.replace_input_with(1, same[0])
+            node.replace_input_with(position, same[0])
         else:
-            alike.append(operand(node, 1))
+            alike.append(operand(node, position))
 
 
 def spell_out_windows(graph: ir.Graph) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from edge8.exporters.boundary import Array
+from edge8.exporters.boundary import Array, batch_of
 from edge8.exporters.ops.versions import OWN_OPS
 
 # Where our own ops live.
@@ -60,8 +60,10 @@ def parameter(node: ir.Node, position: int) -> Array:
 
 
 def fixed_batch(model: ir.Model) -> int | None:
-    shape = model.graph.inputs[0].shape
-    return shape[0] if shape and isinstance(shape[0], int) else None
+    inputs = model.graph.inputs
+    return batch_of(
+        {name_of(x): [n if isinstance(n, int) else str(n) for n in x.shape or ()] for x in inputs}
+    )
 
 
 def is_float(value: ir.Value | None) -> bool:

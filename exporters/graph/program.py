@@ -7,7 +7,7 @@ from typing import Self
 
 import onnx_ir as ir
 
-MAIN = "serving_default"
+from edge8.exporters.runtimes.lite_session import MAIN
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,8 @@ class Program:
     state: tuple[tuple[str, str], ...] = ()
 
     @classmethod
-    def of(cls, model: ir.Model) -> Self:
-        return cls({MAIN: model})
+    def of(cls, model: ir.Model, state: tuple[tuple[str, str], ...] = ()) -> Self:
+        return cls({MAIN: model}, state)
 
     @property
     def main(self) -> ir.Model:

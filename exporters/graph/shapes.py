@@ -11,7 +11,9 @@ from torch import Tensor
 
 from edge8.exporters.boundary import Array, Feed
 from edge8.exporters.errors import Edge8Error
+from edge8.exporters.graph.branches import take_both_branches
 from edge8.exporters.graph.evaluate import Evaluator
+from edge8.exporters.graph.layers import spell_out_windows
 from edge8.exporters.graph.nodes import (
     captured,
     constant,
@@ -29,12 +31,16 @@ from edge8.exporters.ops.table import has
 LARGEST_INDEX = 2**27
 
 
-def fix_shapes(model: ir.Model, example: Feed) -> ir.Model:
-    """A copy for inputs of the example's shapes. What those decide becomes constant."""
+def fix_shapes(model: ir.Model, example: Feed, suffix: str = "") -> ir.Model:
+    """A copy for inputs of the example's shapes. What those decide becomes constant.
+
+    `suffix` tells those constants from the ones of another signature.
+    """
     model = model.clone()
     for value, array in _trace(model, example).items():
         if is_used(value):
-            name, value.name = name_of(value), f"{value.name}#computed"
+            name = name_of(value) + suffix * (not value.is_graph_output())
+            value.name = f"{value.name}#computed"
             tensor = ir.Tensor(array, name=name)
             fixed = ir.val(name, tensor.dtype, array.shape, const_value=tensor)
             model.graph.register_initializer(fixed)
@@ -44,7 +50,11 @@ def fix_shapes(model: ir.Model, example: Feed) -> ir.Model:
     if decided:
         fold_constants(model, should_fold=decided.__contains__)
         common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-    return fix_shapes(model, example) if decided - set(model.graph) else model
+    if not (decided - set(model.graph) or take_both_branches(model)):
+        return model
+    common.NameFixPass()(model)
+    spell_out_windows(model.graph)
+    return fix_shapes(model, example, suffix)
 
 
 def _trace(model: ir.Model, example: Feed) -> dict[ir.Value, Array]:

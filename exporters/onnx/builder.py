@@ -57,7 +57,7 @@ class OnnxBuilder:
     def emit(self, op: str, inputs: Sequence[Any], output: str, /, **attributes: Any) -> str:
         """Add a node. Its output gets the name asked for, if that is not taken."""
         output = self.fresh(output)
-        if op == "DequantizeLinear" and not isinstance(inputs[0], str):
+        if op == "DequantizeLinear" and self.integer_only and not isinstance(inputs[0], str):
             inputs = [self.constant(inputs[0], np.asarray(inputs[1]).tobytes()), *inputs[1:]]
         names = [x if isinstance(x, str) else self.constant(x) for x in inputs]
         self.graph.node.append(onnx.helper.make_node(op, names, [output], output, **attributes))

@@ -37,6 +37,7 @@ class Trait(Flag):
     WINDOW = auto()  # it slides a kernel
     PRODUCT = auto()  # it multiplies matrices
     RECURRENT = auto()
+    SPECTRUM = auto()
     POOLS = auto()
     REDUCES = auto()
     NORM = auto()

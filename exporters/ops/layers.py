@@ -157,10 +157,16 @@ def _operands(at: Site, x: Stored, weight: Array, axis: int, b: Stored) -> list[
     ]
 
 
+def _lacks_bias(at: Site | OnnxSite) -> bool:
+    return at.choice.bias is not None and not at.choice.bias.any()
+
+
 def _fully_connected(at: Site, x: Stored, weight: Array, b: Stored, **result: Any) -> Stored:
     dynamic = at.choice.kernel.dynamic
     options = schema.FullyConnectedOptionsT(keepNumDims=True, asymmetricQuantizeInputs=dynamic)
-    inputs = [x, *_operands(at, x, weight, 0, b)]
+    inputs: list[Stored | int] = [x, *_operands(at, x, weight, 0, b)]
+    if _lacks_bias(at) and not at.out.limited:
+        inputs[2] = -1
     version = 12 if dynamic else 5
     return at.out.emit("FULLY_CONNECTED", inputs, x, options, version, encoding=at.writes, **result)
 
@@ -291,13 +297,14 @@ def _layer_onnx(at: OnnxSite, op: str, x: OnnxTensor, name: str, **settings: Any
     if weights is None or bias is None:
         inputs = [out.shielded(x), parameter(at.node, 1), parameter(at.node, 2)]
     elif at.choice.reads and x.encoding:
-        codes, scales = integer_bias(bias, x.encoding, weights.scales)
-        axis = int(op == "ConvTranspose")
-        inputs = [
-            out.real(x),
-            out.dequantized(weights, at.name, axis),
-            out.emit("DequantizeLinear", [codes.astype(np.int32), scales], f"{name}#bias", axis=0),
-        ]
+        inputs = [out.real(x), out.dequantized(weights, at.name, int(op == "ConvTranspose"))]
+        if out.integer_only or not _lacks_bias(at):
+            codes, scales = integer_bias(bias, x.encoding, weights.scales)
+            inputs.append(
+                out.emit(
+                    "DequantizeLinear", [codes.astype(np.int32), scales], f"{name}#bias", axis=0
+                )
+            )
     else:
         scales = spread_scales(at.node, weights)
         inputs = [out.shielded(x), out.expanded(weights.codes, scales, at.name), bias]

@@ -8,7 +8,7 @@ from ai_edge_litert import schema_py_generated as schema
 from torch import Tensor
 
 from edge8.exporters.boundary import Array
-from edge8.exporters.ops.entry import Op
+from edge8.exporters.ops.entry import Op, Trait
 from edge8.exporters.tflite.builder import FLOAT32, Stored, literal, plain
 from edge8.exporters.tflite.matrices import check_size, mix
 from edge8.exporters.tflite.site import Site, fixed
@@ -58,6 +58,23 @@ def _interleaved(spectra: Array) -> Array:
     return np.stack([spectra.real, spectra.imag], 1).reshape(2 * len(spectra), -1)
 
 
+def dft_matrix(
+    length: int, parts: int, size: int | None, bins: int, inverse: int = 0, onesided: int = 0
+) -> Array:
+    """From `length` samples, padded or cut to `size`, to the first `bins` of their transform."""
+    if inverse and onesided:
+        return np.fft.irfft(_basis(length, parts), size, 0)
+    return _interleaved(
+        (np.fft.ifft if inverse else np.fft.fft)(_basis(length, parts), size, 0)[:bins]
+    )
+
+
+def stft_kernel(window: Array, parts: int, bins: int) -> Array:
+    """By each bin's real and imaginary part, by tap, and by part of a sample."""
+    spectra = np.fft.fft(window[:, None] * _basis(len(window), parts), axis=0)[:bins]
+    return _interleaved(spectra).reshape(2 * bins, -1, parts)
+
+
 def dft_tflite(
     at: Site,
     x: Stored,
@@ -68,15 +85,10 @@ def dft_tflite(
 ) -> Stored:
     along = (-2 if axis is None else fixed(axis, "axis").item()) % x.rank
     size = None if length is None else fixed(length, "length").item()
-    basis = _basis(x.shape[along], x.shape[-1])
-    if inverse and onesided:
-        matrix = np.fft.irfft(basis, size, 0)
-    else:
-        spectra = (np.fft.ifft if inverse else np.fft.fft)(basis, size, 0)
-        matrix = _interleaved(spectra[: at.shape[along]])
+    matrix = dft_matrix(x.shape[along], x.shape[-1], size, at.shape[along], inverse, onesided)
     perm = [*(other for other in range(x.rank - 1) if other != along), along, x.rank - 1]
     x = x.permuted(perm)
-    y = mix(at.out, at.out.reshape(x, (math.prod(x.shape[:-2]), basis.shape[1])), matrix, 1)
+    y = mix(at.out, at.out.reshape(x, (math.prod(x.shape[:-2]), matrix.shape[1])), matrix, 1)
     return at.out.reshape(y, [at.shape[a] for a in perm]).permuted(np.argsort(perm).tolist())
 
 
@@ -94,9 +106,8 @@ def stft_tflite(
         window = literal(np.ones(fixed(length, "frame length").item()))
     if window is None:
         raise NotImplementedError("it has neither a window nor a frame length")
-    weights, parts = fixed(window, "window"), math.prod(x.shape[2:])
-    spectra = np.fft.fft(weights[:, None] * _basis(len(weights), parts), axis=0)[:bins]
-    kernel = literal(_interleaved(spectra).reshape(2 * bins, 1, -1, parts), FLOAT32)
+    parts = math.prod(x.shape[2:])
+    kernel = literal(stft_kernel(fixed(window, "window"), parts, bins)[:, None], FLOAT32)
     x = out.arrange(out.reshape(x, (batch, 1, x.shape[1], parts)), plain(4))
     options = schema.Conv2DOptionsT(schema.Padding.VALID, fixed(step, "step").item(), 1)
     inputs = [x, kernel, literal(np.zeros(2 * bins, FLOAT32))]
@@ -104,4 +115,4 @@ def stft_tflite(
     return out.reshape(y, at.shape)
 
 
-OPS = {"DFT": Op(dft, dft_tflite), "STFT": Op(stft, stft_tflite)}
+OPS = {"DFT": Op(dft, dft_tflite, Trait.SPECTRUM), "STFT": Op(stft, stft_tflite, Trait.SPECTRUM)}

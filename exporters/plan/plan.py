@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from edge8.exporters.boundary import Metadata, PartOf, Port
+from edge8.exporters.boundary import Lengths, Metadata, PartOf, Port
 from edge8.exporters.graph.nodes import name_of
 from edge8.exporters.graph.program import Program
 from edge8.exporters.ops.table import entry
@@ -44,6 +44,8 @@ class Plan:
     notes: tuple[str, ...] = ()
     offsets: Mapping[str, float] = field(default_factory=dict)
     parts: Mapping[str, PartOf] = field(default_factory=dict)
+    initial_state: Mapping[str, Any] = field(default_factory=dict)
+    lengths: Lengths | None = None
     time: float = 0.0  # as the target's costs predict it
 
     @property
@@ -61,7 +63,8 @@ class Plan:
     def metadata(self, inputs: Iterable[Port], outputs: Iterable[Port]) -> str:
         target = self.target.name if self.target else None
         ports = tuple(map(self._described, inputs)), tuple(map(self._described, outputs))
-        return Metadata(target, *ports, self.preprocessing, self.program.state).to_json()
+        state = self.program.state, self.initial_state
+        return Metadata(target, *ports, self.preprocessing, *state, self.lengths).to_json()
 
     def _described(self, port: Port) -> Port:
         steps = round(self.offsets.get(port.name, 0) / (port.scale or 1))

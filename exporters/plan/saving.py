@@ -42,7 +42,18 @@ FORMAT = 2
 SUFFIX, TENSORS_SUFFIX = ".plan.json", ".safetensors"
 AGAIN = "Save it again, with edge8 quantize --save-plan."
 # The plan's fields that are stored as they are.
-PLAIN = ("boundary", "preprocessing", "board", "forecasts", "notes", "offsets", "parts", "time")
+PLAIN = (
+    "boundary",
+    "preprocessing",
+    "board",
+    "forecasts",
+    "notes",
+    "offsets",
+    "parts",
+    "initial_state",
+    "lengths",
+    "time",
+)
 
 Record = dict[str, Any]
 

@@ -33,6 +33,7 @@ TABLE_OPS = {
 
 LAYERS = {"CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL"}
 LAYER_KERNEL = re.compile("Convolution|Deconvolution|Fully Connected|Batch Matrix")
+MAIN = "serving_default"
 PACKAGES = {"ai_edge_litert": "LiteRT", "tflite_runtime": "tflite-runtime"}
 
 
@@ -69,6 +70,7 @@ class LiteSession(Session):
             # XNNPACK comes in on allocation, so the nodes so far are the file's and the delegate's.
             self._nodes_before_xnnpack = self.interpreter._interpreter.NumNodes()
             self.interpreter.allocate_tensors()
+        self._runners: dict[str, Any] = {}
         details = self.interpreter.get_input_details()
         self.input_indices = [detail["index"] for detail in details]
         self.inputs = [
@@ -102,6 +104,9 @@ class LiteSession(Session):
         shapes, self._arrays = [array.shape for array in arrays], arrays
         feeds = [(index, arrays[i]) for i, index in enumerate(self.input_indices)]
         interpreter, results = self.interpreter, self._results
+        # Once it has made a signature's runner, the interpreter refuses to run by itself.
+        if (self._runners or shapes != self._shapes) and (other := self._signature_for(arrays)):
+            return other
 
         def run() -> list[Any]:
             if shapes != self._shapes:
@@ -117,6 +122,26 @@ class LiteSession(Session):
             return [interpreter.get_tensor(index) for index in results]
 
         return run
+
+    def _signature_for(self, arrays: Sequence[Any]) -> Callable[[], list[Any]] | None:
+        """Further signatures have the first one's names, at other lengths."""
+        signatures = self.interpreter._get_full_signature_list()
+        if len(signatures) > 1 and (first := signatures.get(MAIN)):
+            feed = {
+                name: arrays[self.input_indices.index(i)] for name, i in first["inputs"].items()
+            }
+            names = sorted(
+                first["outputs"], key=lambda name: self._results.index(first["outputs"][name])
+            )
+            for key in signatures:
+                if key not in self._runners:
+                    self._runners[key] = self.interpreter.get_signature_runner(key)
+                details = self._runners[key].get_input_details()
+                if {n: tuple(d["shape"]) for n, d in details.items()} == {
+                    n: x.shape for n, x in feed.items()
+                }:
+                    return partial(_results_of, self._runners[key], feed, names)
+        return None
 
     def delegated(self) -> list[int]:
         """The ops that the delegate took, in the order that it runs them.
@@ -204,6 +229,11 @@ class LiteSession(Session):
             delegated = bool(alone.delegated()) and not self.accelerator
             times.append(KernelTime(ops[index].name, ops[index].op, ms, delegated))
         return times
+
+
+def _results_of(runner: Any, feed: dict[str, Any], names: Sequence[str]) -> list[Any]:
+    results = runner(**feed)
+    return [results[name] for name in names]
 
 
 def _tabled(ops: Sequence[Any], delegated: set[int]) -> set[int]:

@@ -15,6 +15,7 @@ from edge8.exporters.boundary import (
     Pixels,
     Range,
     TensorSpec,
+    batch_of,
     fitting_batches,
     in_batches,
 )
@@ -57,9 +58,18 @@ class Runner:
                 for slot in self.input_slots
             ]
 
-    @property
+    @cached_property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        return tuple(slot.spec for slot in self.input_slots)
+        specs, lengths = (
+            [slot.spec for slot in self.input_slots],
+            self.metadata and self.metadata.lengths,
+        )
+        for index, spec in enumerate(specs if lengths and lengths.sizes[1:] else ()):
+            if lengths and (axis := lengths.axes.get(spec.name)):
+                specs[index] = replace(
+                    spec, shape=(*spec.shape[:axis], "length", *spec.shape[axis + 1 :])
+                )
+        return tuple(specs)
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
@@ -68,8 +78,8 @@ class Runner:
     @property
     def batch(self) -> int | None:
         """The batch size, if the file fixes it."""
-        size = next(iter(self.inputs[0].shape), None)
-        return size if isinstance(size, int) and size > 0 else None
+        size = batch_of({spec.name: spec.shape for spec in self.inputs})
+        return size if size and size > 0 else None
 
     @property
     def timeable(self) -> bool:
@@ -88,6 +98,7 @@ class Runner:
 
     def align(self, reference: Runner) -> None:
         """Take on the names, order and layout of the reference's inputs and outputs."""
+        vars(self).pop("inputs", None)
         if self.metadata:  # the layout is known: only the names and the order are in question
             self.input_slots = _renamed(self.input_slots, reference.inputs, "input")
             self.output_slots = _renamed(self.output_slots, reference.outputs, "output")
@@ -104,6 +115,12 @@ class Runner:
 
         with blamed_on(self.path, f"{self.runtime} cannot run it"):
             return [*in_batches(run_batch, self._checked(feed), self.inputs).values()]
+
+    def takes(self, feed: Feed) -> bool:
+        try:
+            return bool(self._checked(feed))
+        except Edge8Error:
+            return False
 
     def decoded(self, results: Sequence[Array]) -> list[Array]:
         return [slot.read(results) for slot in self.output_slots]
@@ -154,9 +171,10 @@ def _checked(spec: TensorSpec, feed: Feed) -> Array:
     if spec.name not in feed:
         raise Edge8Error(f"the data has {list(feed)} but not its input {spec.name!r}. Add that.")
     array = np.asarray(feed[spec.name])
-    sizes = zip(spec.shape[1:], array.shape[1:], strict=False)
+    lacking = array.ndim - len(spec.shape)  # an input without a batch axis has one in a feed
+    sizes = zip(spec.shape[1 - lacking :], array.shape[1:], strict=False)
     differs = any(isinstance(size, int) and size != given for size, given in sizes)
-    if spec.shape and (array.ndim != len(spec.shape) or differs or not len(array)):
+    if lacking not in (0, 1) or differs or array.shape[:1] == (0,):
         raise Edge8Error(
             f"its input {spec.name!r} has shape {list(spec.shape)}, but the data has "
             f"{list(array.shape)}. Give data of that shape."

@@ -1,6 +1,7 @@
 """A torch `ExportedProgram` as a source."""
 
 import hashlib
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -51,13 +52,22 @@ def open_program(program: torch.export.ExportedProgram, path: Path | None = None
             state.update(to_array(tensor).tobytes())
         return state.hexdigest()
 
-    return Source(stem, (path,) if path else (), inputs, capture, digest)
+    return Source(
+        stem, (path,) if path else (), inputs, capture, digest, gives=specs(model.graph.outputs)
+    )
 
 
 def _check_ops(program: torch.export.ExportedProgram) -> None:
     for node in program.graph.nodes:
         if (names := argument_names(node.target)) is None:
             continue
+        changed = program.graph_signature.inputs_to_buffers.get(str(next(iter(node.args), "")))
+        if (
+            changed and re.search(r"[a-z]_\.", str(node.target))
+        ) or program.graph_signature.buffers_to_mutate:
+            raise Edge8Error(
+                "it changes a buffer as it runs. Give the module, whose buffer becomes a state."
+            )
         if "quantize" in str(node.target):
             raise Edge8Error(ALREADY_QUANTIZED.format(f"it calls {node.target}"))
         given = {**dict(zip(names, node.args, strict=False)), **node.kwargs}

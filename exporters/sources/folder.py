@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -92,7 +93,17 @@ def _hints(folder: Path, config: dict[str, Any]) -> Hints:
         tuple(names.get(number, "") for number in range(max(names, default=-1) + 1)),
         _images(read_config(folder / "preprocessor_config.json")),
         folder if (folder / "tokenizer.json").is_file() else None,
+        partial(_extractor, folder)
+        if "sampling_rate" in read_config(folder / "preprocessor_config.json")
+        else None,
     )
+
+
+def _extractor(folder: Path) -> Any:
+    from edge8.exporters.sources.pretrained import library
+
+    kind = library("transformers").AutoFeatureExtractor
+    return kind.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
 
 
 def _images(config: dict[str, Any]) -> dict[str, Any]:

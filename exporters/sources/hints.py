@@ -3,7 +3,7 @@
 import ast
 import json
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,6 +31,8 @@ class Hints:
     names: tuple[str, ...] = ()
     images: Mapping[str, Any] = field(default_factory=dict)
     tokenizer: Path | None = None
+    extractor: Callable[[], Any] | None = None  # makes what turns sound into features
+    sample_rate: int | None = None  # of the sound that the model makes
 
 
 def hints_of_file(path: Path) -> Hints:

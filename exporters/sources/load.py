@@ -9,10 +9,12 @@ An .onnx file is opened and captured without loading torch.
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from edge8.exporters.errors import Edge8Error
-from edge8.exporters.sources.folder import open_folder
+from edge8.exporters.sources.folder import open_folder, read_config
+from edge8.exporters.sources.hints import Hints
 from edge8.exporters.sources.onnx_file import open_onnx
 from edge8.exporters.sources.source import Source
 from edge8.exporters.sources.tflite_file import open_tflite
@@ -40,7 +42,12 @@ def open_source(model: object, weights: str | os.PathLike[str] | None = None) ->
     match path.suffix.lower():
         case ".onnx":
             _refuse_weights(weights)
-            return open_onnx(path)
+            source, voice = open_onnx(path), read_config(path.with_name(f"{path.name}.json"))
+            if rate := isinstance(voice, dict) and voice.get("audio", {}).get(
+                "sample_rate"
+            ):  # as Piper saves it
+                return replace(source, hints=Hints("sound", sample_rate=rate))
+            return source
         case ".tflite":
             _refuse_weights(weights)
             return open_tflite(path)

@@ -5,8 +5,9 @@ import hashlib
 import inspect
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,9 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from edge8.exporters.boundary import Array, Feed
+from edge8.exporters.boundary import Array, Feed, State, without_batch
 from edge8.exporters.errors import Edge8Error, blamed_on
+from edge8.exporters.sources.buffers import changing_buffers
 from edge8.exporters.sources.limits import ALREADY_QUANTIZED, check_tensor_size
 from edge8.exporters.sources.source import Captured, Forward, Source
 from edge8.exporters.sources.standard import captured, standardize
@@ -41,11 +43,13 @@ def open_module(module: nn.Module, name: str | None = None, files: tuple[Path, .
         _check_module(module)
         module = _as_float32(module)
 
+    buffers: dict[str, str] = {}  # the path of each that is a state, by its input's name
+
     def call(feed: Feed) -> list[tuple[str, Tensor]]:
         given = ", ".join(f"{key} {array.dtype}{list(array.shape)}" for key, array in feed.items())
         remedy = "Give data of the shape and type that it takes, or say which with --shape."
         with blamed_on(name, f"it fails on {given}", remedy), _evaluating(module):
-            return _Flat(module, list(feed)).named(*map(torch.tensor, feed.values()))
+            return _Flat(module, list(feed), buffers).named(*map(torch.tensor, feed.values()))
 
     def run(feed: Feed) -> list[Array]:
         return [to_array(tensor) for _, tensor in call(feed)]
@@ -63,15 +67,44 @@ def open_module(module: nn.Module, name: str | None = None, files: tuple[Path, .
         with blamed_on(name, UNEXPORTABLE, REMEDY):
             if not outputs:
                 raise Edge8Error("it returns no tensor. Make forward return its results.")
-            model = _export(module, example, dynamic)
+            model = _export(module, example, dynamic, buffers)
             name_boundary(model, list(example), outputs)
             standardize(model)
         _strip_wrapper(model)
         return model
 
+    def find_state(example: Feed) -> State:
+        buffers.clear()
+        # Silence would leave a past of zeros as it is.
+        tensors = [torch.tensor(x + (x.dtype.kind == "f")) for x in example.values()]
+        with suppress(Exception), _evaluating(module):  # the export says what is wrong
+            paths = changing_buffers(module, lambda: _Flat(module, list(example), {})(*tensors))
+            buffers.update({path.replace(".", "_"): path for path in paths})
+        initial = {key: to_array(module.get_buffer(path)) for key, path in buffers.items()}
+        return State(tuple((key, f"{key}_out") for key in buffers), initial)
+
     def capture(examples: Sequence[Feed]) -> Captured:
+        state = find_state({key: x[:1] if x.ndim else x for key, x in examples[0].items()})
+        if state.pairs:
+            examples = [
+                {key: x[:1] if x.ndim else x for key, x in feed.items()} | state.initial
+                for feed in examples
+            ]
         keys = list(examples[0])
-        for batches in (examples, [{key: feed[key][:1] for key in keys} for feed in examples]):
+
+        def run_given(feed: Feed) -> list[Array]:
+            return run({key: without_batch(feed[key], examples[0][key].ndim) for key in keys})
+
+        for batches in (
+            examples,
+            [
+                {
+                    key: x[:1] if len({len(np.atleast_1d(f[key])) for f in examples}) > 1 else x
+                    for key, x in feed.items()
+                }
+                for feed in examples
+            ],
+        ):
             varying = {key: _varying_axes([feed[key] for feed in batches]) for key in keys}
             batches = sorted(batches, key=lambda feed: -sum(feed[key].size for key in keys))
             free_batch = any(0 in axes for axes in varying.values())
@@ -82,7 +115,7 @@ def open_module(module: nn.Module, name: str | None = None, files: tuple[Path, .
                     continue
                 raise
             if not any(varying.values()) or _generalizes(model, varying, batches, run):
-                return captured(model, stem, lambda feed: run({key: feed[key] for key in keys}))
+                return replace(captured(model, stem, run_given), state=state)
             if not free_batch:
                 break  # or else the batch size may be at fault, and is fixed on the second try
         raise Edge8Error(
@@ -104,9 +137,10 @@ def unwrapped(module: nn.Module) -> nn.Module:
 class _Flat(nn.Module):
     """Tensors in, a tuple of tensors out."""
 
-    def __init__(self, module: nn.Module, names: Sequence[str]) -> None:
+    def __init__(self, module: nn.Module, names: Sequence[str], buffers: Mapping[str, str]) -> None:
         super().__init__()
-        self.wrapped = module
+        self.wrapped, self.states = module, {key: buffers[key] for key in names if key in buffers}
+        names = [name for name in names if name not in buffers]
         forward = _forward(module)
         # Arguments go by position for as long as they can, since hooks may read them so.
         known = forward.any_keyword and not forward.any_positional and not forward.names
@@ -117,9 +151,18 @@ class _Flat(nn.Module):
         self.keywords = list(names[len(list(leading)) :]) if by_name else []
 
     def named(self, *tensors: Tensor) -> list[tuple[str, Tensor]]:
-        split = len(tensors) - len(self.keywords)
-        keywords = dict(zip(self.keywords, tensors[split:], strict=True))
-        return named_tensors(self.wrapped(*tensors[:split], **keywords))
+        count = len(tensors) - len(self.states)
+        split = count - len(self.keywords)
+        keywords = dict(zip(self.keywords, tensors[split:count], strict=True))
+        if not self.states:
+            return named_tensors(self.wrapped(*tensors[:split], **keywords))
+        held = {
+            path: x.clone() for path, x in zip(self.states.values(), tensors[count:], strict=True)
+        }
+        results = named_tensors(
+            torch.func.functional_call(self.wrapped, held, tensors[:split], keywords)
+        )
+        return results + [(f"{key}_out", held[path]) for key, path in self.states.items()]
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         return tuple(tensor for _, tensor in self.named(*tensors))
@@ -194,11 +237,13 @@ def _varying_axes(arrays: Sequence[Array]) -> list[int]:
     return [axis for axis, seen in enumerate(sizes) if len(set(seen)) > 1]
 
 
-def _export(module: nn.Module, example: Feed, varying: dict[str, list[int]]) -> ir.Model:
+def _export(
+    module: nn.Module, example: Feed, varying: dict[str, list[int]], buffers: Mapping[str, str]
+) -> ir.Model:
     dynamic = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in varying.values())
     with _evaluating(module):
         return export_graph(
-            _Flat(module, list(example)).eval(),
+            _Flat(module, list(example), buffers).eval(),
             tuple(map(torch.tensor, example.values())),
             (dynamic,) if any(dynamic) else None,
         )

@@ -30,13 +30,13 @@ def open_onnx(path: Path) -> Source:
         recent = model.opset_imports.get("", OPSET) > OPSET or model.ir_version > IR_VERSION
         retyped = standardize(model)
         inputs = specs(model.graph.inputs)
-        specs(model.graph.outputs)
+        outputs = specs(model.graph.outputs)
 
     def capture(_: Sequence[Feed]) -> Captured:
         usable = not retyped and (not recent or _loads(path))
         return captured(model, path.stem, original=path if usable else None)
 
-    return Source(path.stem, files, inputs, capture, lambda: digest_files(files), hints)
+    return Source(path.stem, files, inputs, capture, lambda: digest_files(files), hints, outputs)
 
 
 def _parse(path: Path) -> tuple[ir.Model, Hints]:

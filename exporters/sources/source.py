@@ -10,7 +10,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from edge8.exporters.boundary import Array, Feed, TensorSpec
+from edge8.exporters.boundary import Array, Feed, State, TensorSpec
 from edge8.exporters.sources.hints import Hints
 
 
@@ -42,6 +42,7 @@ class Captured:
     outputs: tuple[TensorSpec, ...]
     run: Callable[[Feed], list[Array]]
     float_file: Callable[[Path], Path]
+    state: State = field(default_factory=State)
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Source:
     capture: Callable[[Sequence[Feed]], Captured]
     digest: Callable[[], str]
     hints: Hints = field(default_factory=Hints)
+    gives: tuple[TensorSpec, ...] = ()  # the outputs, where they are known before capture
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...] | None:

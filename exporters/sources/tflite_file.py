@@ -52,7 +52,15 @@ def open_tflite(path: Path) -> Source:
             standardize(model)
         return captured(model, path.stem, original=path)
 
-    return Source(path.stem, (path,), runner.inputs, capture, lambda: digest_files([path]), hints)
+    return Source(
+        path.stem,
+        (path,),
+        runner.inputs,
+        capture,
+        lambda: digest_files([path]),
+        hints,
+        runner.outputs,
+    )
 
 
 def _lift(file: TfliteFile, runner: Runner, example: Feed | None) -> ir.Model:

@@ -35,9 +35,18 @@ def export_graph(
         graph = export_unoptimized(model, arguments, dynamic_shapes)
     check_nodes(graph)
     pin_nearest_rows(graph.graph)
+    _widen_indices(graph.graph)
     # The exported tensors share memory with the module, which its user may go on training.
     map_tensors(graph, lambda tensor: ir.Tensor(tensor.numpy().copy(), name=tensor.name))
     return graph
+
+
+def _widen_indices(graph: ir.Graph) -> None:
+    """torch.istft scatters at int32 places, and ONNX takes only int64."""
+    for node in [node for node in graph if node.op_type == "ScatterND"]:
+        cast = ir.node("Cast", [node.inputs[1]], {"to": ir.DataType.INT64.value})
+        graph.insert_before(node, cast)
+        node.replace_input_with(1, cast.outputs[0])
 
 
 def named_tensors(result: Any, path: tuple[str, ...] = ()) -> list[tuple[str, torch.Tensor]]:

@@ -12,6 +12,7 @@ from edge8.exporters.targets.tables import (
     each,
     npu_layers,
     piece_costs,
+    softmax_limit,
     widened_costs,
 )
 from edge8.exporters.targets.target import Ethos, Extra, LayerCost, Runtime, Target
@@ -108,6 +109,7 @@ ETHOS_U55 = Target(
     },
     narrow_forms=U55_FORMS,
     wide_forms=U55_WIDE_FORMS,
+    limits={"Softmax": softmax_limit},
     conversion=1.5,
     wide_bits=16,
     integer_boundary=True,

@@ -12,6 +12,7 @@ from edge8.exporters.targets.tables import (
     TFLITE_SPELLINGS,
     each,
     piece_costs,
+    softmax_limit,
 )
 from edge8.exporters.targets.target import Cortex, Extra, LayerCost, Runtime, Target
 
@@ -83,7 +84,7 @@ MICRO = Target(
     },
     narrow_forms=FORMS,
     wide_forms=WIDE_FORMS,
-    limits=dict.fromkeys(("Gather", "GatherND"), _gather_limit),
+    limits=dict.fromkeys(("Gather", "GatherND"), _gather_limit) | {"Softmax": softmax_limit},
     kernel_limits=LIMITS,
     cores={f"Cortex-M{number}": Cortex(helium=number > 50) for number in (4, 7, 33, 55, 85)},
     node_time=1000.0,

@@ -1,7 +1,12 @@
 """Shorthands for the targets' tables of costs."""
 
+from typing import TYPE_CHECKING
+
 from edge8.exporters.plan.formats import FLOAT, INT8, INT8_WEIGHTS, INT16, Kernel
 from edge8.exporters.targets.target import LayerCost, LayerCosts
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 RESHAPES = "Identity Reshape Flatten Squeeze Unsqueeze"
 NORMS = "LayerNormalization RMSNorm GroupNormalization InstanceNormalization"
@@ -18,6 +23,17 @@ TFLITE_SPELLINGS = (
     "scaled rows",
     "pool in 16 bits",
 )
+
+
+def softmax_limit(node: ir.Node, bits: int) -> str | None:
+    """The 16-bit kernel takes no exponent under -10, and thousands of those outweigh the rest."""
+    shape = node.outputs[0].shape
+    width = shape[node.attributes.get_int("axis", -1)] if shape else None
+    return (
+        "its rows are too long for 16 bits"
+        if bits == 16 and isinstance(width, int) and width > 2048
+        else None
+    )
 
 
 def each(cost: float, ops: str) -> dict[str, float]:

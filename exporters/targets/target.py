@@ -167,6 +167,11 @@ class Target:
         return self.runtime != Runtime.ORT
 
     @property
+    def signatures(self) -> bool:
+        """Whether its runtime chooses between several in one file."""
+        return self.runtime in (Runtime.XNNPACK, Runtime.BUILTIN)
+
+    @property
     def wide_kernel(self) -> Kernel:
         return INT16 if self.wide_bits else FLOAT
 

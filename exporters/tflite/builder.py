@@ -112,6 +112,7 @@ class Builder:
         self, file: Subgraph, detour: Callable[[FileOp], Detour | None] | None = None
     ) -> None:
         self.file, self._detour = file, detour
+        self.limited = detour is not None
         self.scope = ""  # the value being written, after which its helper tensors are named
         self.narrowed = False  # whether whole numbers were cut from 64 bits to 32 for it
         self._made: dict[tuple[Any, ...], Stored] = {}

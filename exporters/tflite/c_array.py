@@ -4,6 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
+
+from edge8.exporters.boundary import Metadata
 from edge8.exporters.errors import Edge8Error, blamed_on
 from edge8.exporters.runtimes.slots import Slot, as_recorded
 from edge8.exporters.targets.micro import MICRO_OPS
@@ -75,6 +78,7 @@ def write_c_array(
     symbol = _identifier(path.stem)
     macro, size = symbol.upper(), len(file.content)
     boundary = [*_defines(f"{macro}_INPUT", inputs), "", *_defines(f"{macro}_OUTPUT", outputs)]
+    boundary += _state(macro, inputs, outputs, metadata) if metadata and metadata.state else ()
     header, source = folder / f"{symbol}.h", folder / f"{symbol}.c"
     folder.mkdir(parents=True, exist_ok=True)
     text = HEADER.format(
@@ -128,6 +132,26 @@ def _defines(prefix: str, slots: Sequence[Slot]) -> Iterator[str]:
             yield f"/* Channel-last: the source's axes in the order {slot.port.permutation}. */"
         for key, value in values.items():
             yield f"#define {prefix}_{slot.position}_{key} {value}"
+
+
+def _state(
+    macro: str, inputs: Sequence[Slot], outputs: Sequence[Slot], metadata: Metadata
+) -> Iterator[str]:
+    yield "\n/* Fill each state's input with its INITIAL codes; a lone one fills it all. After"
+    yield "   each run, copy its output to your own memory, and from there to the input. */"
+    yield f"#define {macro}_STATE_COUNT {len(metadata.state)}"
+    slots = {slot.port.name: slot for slot in (*inputs, *outputs)}
+    for number, (name, result) in enumerate(metadata.state):
+        start = np.zeros([*map(int, slots[name].spec.shape)]) + metadata.initial_state.get(name, 0)
+        codes = slots[name].encode(start).ravel()
+        listed = ", ".join(map(str, codes if np.ptp(codes) else codes[:1]))
+        values = {
+            "INPUT": slots[name].position,
+            "OUTPUT": slots[result].position,
+            "BYTES": codes.nbytes,
+        }
+        for key, value in (*values.items(), ("INITIAL", f"{{{listed}}}")):
+            yield f"#define {macro}_STATE_{number}_{key} {value}"
 
 
 def _identifier(stem: str) -> str:

@@ -108,7 +108,9 @@ class _Writer:
         name, out = name_of(value), self.out
         out.scope, y = name, self._tensor(value)
         y = out.convert(y, self.plan.boundary.get(name))
-        y = out.arrange(y, NHWC if y.rank == 4 and written_by_convolution(value) else plain(y.rank))
+        order = NHWC if y.rank == 4 and written_by_convolution(value) else plain(y.rank)
+        fed = [self.inputs[x].order for x, result in self.plan.program.state if result == name]
+        y = out.arrange(y, next(iter(fed), order))
         if name in self.plan.unsigned:
             y = out.emit("QUANTIZE", [y], y)
         elif y.data is not None or y.index in (

@@ -42,6 +42,15 @@ class ChangedSample:
 
 
 @dataclass(frozen=True)
+class Stretch:
+    """The SQNR of these frames of each stream, where the file runs on its own state."""
+
+    first: int
+    last: int
+    sqnr: float
+
+
+@dataclass(frozen=True)
 class Fidelity:
     """`sqnr` is the worst real-valued output's, and `cosine` the first output's.
 
@@ -71,6 +80,7 @@ class Fidelity:
     ruined: float | None = None
     distinct: int | None = None
     task: TaskResult | None = None
+    over_time: tuple[Stretch, ...] = ()
 
     @property
     def kept(self) -> Score | None:

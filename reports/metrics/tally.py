@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
 from edge8.calibration.data.samples import Samples
+from edge8.calibration.data.streams import closed_loop
 from edge8.calibration.statistics.signal import real_positions
 from edge8.exporters.boundary import Array, Feed, TensorSpec
 from edge8.exporters.errors import Edge8Error
@@ -14,7 +16,13 @@ from edge8.exporters.progress import track
 from edge8.exporters.runtimes.runner import Runner
 from edge8.reports.metrics import intervals
 from edge8.reports.metrics.classes import LISTED, Decisions, is_discrete
-from edge8.reports.metrics.fidelity import ChangedSample, Fidelity, OutputError, varying_levels
+from edge8.reports.metrics.fidelity import (
+    ChangedSample,
+    Fidelity,
+    OutputError,
+    Stretch,
+    varying_levels,
+)
 from edge8.reports.metrics.noise import NoiseTally, dots
 from edge8.reports.metrics.parts import Part
 from edge8.reports.tasks.tally import TaskTally
@@ -23,6 +31,7 @@ from edge8.reports.tasks.task import Task
 WATCHED_ELEMENTS = 1024
 # A sample is ruined if its error is half the size of its output.
 RUINED_SQNR = 6.0
+STRETCHES = 4
 
 
 class OutputTally:
@@ -126,6 +135,11 @@ class Tally:
         self.outputs = [
             OutputTally(spec, [part for part in parts if part.output == index])
             for index, spec in enumerate(outputs)
+            if spec.name not in dict(samples.state).values()
+        ]
+        # A state is judged by what it does to the other outputs.
+        self.judged = [
+            i for i, spec in enumerate(outputs) if spec.name not in dict(samples.state).values()
         ]
 
     def add(self, feed: Feed, references: Sequence[Array], results: Sequence[Array]) -> None:
@@ -134,6 +148,7 @@ class Tally:
                 f"the file has {len(results)} outputs, but the float model has {len(references)}. "
                 "Compare files that were made from the same model"
             )
+        references, results = ([side[i] for i in self.judged] for side in (references, results))
         labels, size = self.samples.labels, len(next(iter(feed.values())))
         for output, reference in (
             zip(self.outputs, references, strict=True) if self.count == 0 else ()
@@ -196,6 +211,28 @@ class Tally:
             None if ruined is None else 100 * float(np.mean(ruined / np.bincount(scenes))),
             int(scenes.max()) + 1,
             task,
+            self.over_time(self.outputs[worst].noise),
+        )
+
+    def over_time(self, noise: NoiseTally) -> tuple[Stretch, ...]:
+        ages, energies = self.samples.ages[: self.count], np.array(noise.rows)
+        edges = (
+            np.unique(
+                np.quantile(ages, np.linspace(0, 1, STRETCHES + 1), method="lower")
+                + (np.arange(STRETCHES + 1) > 0)
+            )
+            if ages.any()
+            else ()
+        )
+        return tuple(
+            Stretch(
+                int(first),
+                int(end) - 1,
+                intervals.decibels(
+                    energies[:, 0].mean(), energies[(ages >= first) & (ages < end), 1].mean()
+                ),
+            )
+            for first, end in pairwise(edges)
         )
 
     def changed_samples(self, levels: Array, decisions: Decisions) -> Iterator[ChangedSample]:
@@ -224,10 +261,11 @@ def side_by_side(
     for runner in (reference, *runners):
         runner.session.rewind()
     batch = reference.batch or 1  # one sample at a time, as on a device
+    runs = [closed_loop(runner, samples) for runner in runners]
     with ThreadPoolExecutor(1) as beside:
         for feed in track(samples.batches(batch), step, -(-len(samples) // batch)):
             expected = beside.submit(reference.run, feed)
-            results = [runner.run(feed) for runner in runners]
+            results = [run(feed) for run in runs]
             yield feed, expected.result(), results
 
 

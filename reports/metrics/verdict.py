@@ -18,6 +18,7 @@ COLLAPSED_RESPONSE = 0.05
 POOR_SQNR = 12.0
 POOR_AGREEMENT, MOST_RUINED = 90.0, 2.0
 COLLAPSED_TASK = 50.0
+GROWTH = 6.0  # dB
 # Distinct samples: those that the report measured, and those with the ones that calibration saw.
 FEWEST_MEASURED, FEWEST_IN_ALL = 10, 30
 
@@ -63,9 +64,15 @@ def falls_short(fidelity: Fidelity, least: float) -> Iterator[str]:
         (task := fidelity.task)
         and task.decisive
         and task.kept
-        and (task.kept.value.high or 0) < least
+        and (task.kept.value.high or task.kept.value.value) < least
     ):
         yield f"{task.kept.name} is only {task.kept.value.value:.1f}%"
+
+
+def grows(fidelity: Fidelity) -> bool:
+    """Whether the end of the streams has several times the noise of what comes before."""
+    levels = [stretch.sqnr for stretch in fidelity.over_time]
+    return len(levels) > 2 and levels[-1] < min(levels[:-2]) - GROWTH
 
 
 def flaws(fidelity: Fidelity) -> Iterator[str]:
@@ -77,6 +84,8 @@ def flaws(fidelity: Fidelity) -> Iterator[str]:
     level, what = min(varying_levels(fidelity.outputs), default=(POOR_SQNR, ""))
     if level < POOR_SQNR and (fidelity.distinct or 0) >= FEWEST_MEASURED:
         yield f"{what} has {level:.1f} dB on what varies between samples, and needs {POOR_SQNR:g}"
+    if grows(fidelity) and (last := fidelity.over_time[-1]).sqnr < POOR_SQNR:
+        yield f"its error grows with time, to {last.sqnr:.1f} dB from frame {last.first} on"
     if (fidelity.ruined or 0) > MOST_RUINED:
         yield f"{fidelity.ruined:.1f}% of the samples are under {RUINED_SQNR:g} dB"
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from edge8.reports.diagnosis.record import Finding
 from edge8.reports.metrics.budget import flag
 from edge8.reports.metrics.intervals import EXACT_DB, Estimate
-from edge8.reports.metrics.verdict import COLLAPSE, POOR, UNPROVEN
+from edge8.reports.metrics.verdict import COLLAPSE, POOR, UNPROVEN, grows
 from edge8.reports.record import FileReport, Results, Speed
 from edge8.reports.render.terminal import counted
 from edge8.reports.tasks.metric import Score
@@ -132,6 +132,10 @@ def accuracy_figures(report: Results, file: FileReport) -> Iterator[Figure]:
         yield Figure("on what varies", db(found.varying_sqnr), "worst part or column")
     if found.worst_sample_sqnr is not None and found.samples > 1:
         yield Figure("worst sample", db(found.worst_sample_sqnr))
+    if found.over_time:
+        levels = ", ".join(f"{stretch.sqnr:.0f}" for stretch in found.over_time)
+        detail = f"{levels} dB, up to frame {found.over_time[-1].last}"
+        yield Figure("error over time", "grows" if grows(found) else "steady", detail)
     if found.cosine and not (decisive or (task and task.others)):
         yield Figure("cosine", f"{found.cosine.value:.4f}", span(found.cosine, ".4f"))
     if not decisive:

@@ -57,7 +57,10 @@ class Layout:
         tables = [i for i in evidence.shaped(2, 3) if max(shapes[i][-2:]) >= 4]
         named = [i for i in tables if BOX_NAME.search(evidence.output_names[i])]
         narrow = [i for i in tables if shapes[i][-1] == 4]
-        for index in sorted({*narrow, *named}, key=lambda i: (i not in named, _boxes(evidence, Columns(i))["coding"] == "offsets")):
+        for index in sorted(
+            {*narrow, *named},
+            key=lambda i: (i not in named, _boxes(evidence, Columns(i))["coding"] == "offsets"),
+        ):
             if found := _apart(evidence, index):
                 return cls(**found)
         for index in evidence.shaped(3, 2):

@@ -17,6 +17,7 @@ from edge8.reports.metrics.classes import looks_like_scores
 from edge8.reports.tasks.detection import Detection
 from edge8.reports.tasks.layouts import BOX_NAME
 from edge8.reports.tasks.segmentation import Segmentation
+from edge8.reports.tasks.sound import Sound
 from edge8.reports.tasks.task import Evidence, Task, sum_to_one
 from edge8.reports.tasks.text import Reading
 from edge8.reports.tasks.values import (
@@ -36,6 +37,7 @@ KINDS = (
     Embedding,
     Regression,
     Restoration,
+    Sound,
 )
 TASKS: dict[str, type[Task]] = {kind.name: kind for kind in KINDS}
 SIGNAL = "signal"
@@ -59,12 +61,21 @@ def find_task(
 ) -> Task | None:
     if name == SIGNAL:
         return None
-    runs = []
+    runs, names = (
+        [],
+        [s.name for s in reference.outputs if s.name not in dict(samples.state).values()],
+    )
     for feed in samples.spread(LOOKED_AT).batches(1):
-        runs.append([np.atleast_1d(y) for y in reference.run(feed)])
+        results = zip(reference.outputs, reference.run(feed), strict=True)
+        runs.append([np.atleast_1d(y) for spec, y in results if spec.name in names])
         if len(runs) * sum(y.size for y in runs[0]) > MOST_VALUES:
             break
-    evidence = Evidence(runs, [spec.name for spec in reference.outputs])
+    evidence = Evidence(
+        runs,
+        names,
+        hints.sample_rate or samples.preprocessing.get("sample_rate"),
+        reference.inputs[0].dtype.kind != "f",
+    )
     task = None
     if name:
         try:
@@ -97,6 +108,8 @@ def _plain_task(evidence: Evidence, samples: Samples) -> Task | None:
     first, *others = evidence.runs[0]
     if first.dtype.kind != "f":
         return None
+    if max(first.shape) == first.size > 1 and (sound := Sound(evidence)).is_sound:
+        return sound
     if not others and first.ndim == 2 and first.shape[1] > 1:
         named = "logit" in evidence.output_names[0].lower()
         rows = evidence.rows(0)

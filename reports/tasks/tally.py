@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from PIL import Image
 
 from edge8.calibration.data.samples import Samples
 from edge8.exporters.boundary import Array, Feed
@@ -108,5 +109,8 @@ class TaskTally:
         if image is not None and self.samples.preprocessing.get("channels", "").startswith("bgr"):
             image = image[..., 2::-1]
         shown = (self.task.show(r, None if image is None else picture_of(image)) for r in readings)
-        sides = (Shown(as_address(picture) if picture else None, words) for picture, words in shown)
+        sides = (
+            Shown(as_address(picture) if isinstance(picture, Image.Image) else picture, words)
+            for picture, words in shown
+        )
         return Exhibit(self.samples.name_of(self.samples.rows[index]), *sides)

@@ -24,6 +24,8 @@ class Evidence:
 
     runs: Sequence[Sequence[Array]]
     output_names: Sequence[str]
+    sample_rate: int | None = None
+    tokens: bool = False  # whether the model's input is whole numbers
 
     def rows(self, output: int, axis: int = -1) -> Array:
         """All samples together, with a column for each index along the axis."""
@@ -69,7 +71,9 @@ class Task(ABC):
     def fit_labels(self, readings: Sequence[Any], truths: Sequence[Any]) -> None:  # noqa: B027
         """Raises LookupError if the labels are not for the float model's readings."""
 
-    def show(self, reading: Any, picture: Image.Image | None) -> tuple[Image.Image | None, str]:
+    def show(
+        self, reading: Any, picture: Image.Image | None
+    ) -> tuple[Image.Image | str | None, str]:
         """The reading drawn on the sample's picture, and in words, as far as it can be."""
         return None, ""
 

@@ -23,7 +23,9 @@ def _flag(metavar: str, text: str) -> Any:
     return typer.Option(metavar=metavar, help=text, show_default=False)
 
 
-_DATA = _flag("PATH", "Samples: .npy, .npz, a folder of images or .npy files, a table, or text.")
+_DATA = _flag(
+    "PATH", "Samples: .npy, .npz, a folder of images, sounds or arrays, a table, or text."
+)
 
 Model = Annotated[
     str,
@@ -77,6 +79,18 @@ def _data_options(
     tokenizer: Annotated[
         Path | None, _flag("PATH", "For text: a tokenizer.json, or its folder.")
     ] = None,
+    state: Annotated[
+        list[str] | None,
+        _flag("IN=OUT", "An input that takes an output of the run before. May be repeated."),
+    ] = None,
+    setting: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="NAME=VALUE", help="Fix an input. May be repeated."),
+    ] = None,
+    lengths: Annotated[str | None, _flag("N,N,N", "The lengths that a TFLite file takes.")] = None,
+    sample_rate: Annotated[int | None, _flag("HZ", "Resample sound to the model's rate.")] = None,
+    frame: Annotated[int | None, _flag("N", "Cut sound into frames of N samples.")] = None,
+    hop: Annotated[int | None, _flag("N", "The step between frames, if they overlap.")] = None,
     shape: Annotated[
         list[str] | None, _flag("[NAME=]1,3,H,W", "An input's shape. Repeat for each input.")
     ] = None,
@@ -116,6 +130,12 @@ def _data_options(
             skip_columns=tuple(skip_column or ()),
             decimal=decimal,
             header=header,
+            state=_pairs("--state", state),
+            settings={name: _value(text) for name, text in _pairs("--set", setting).items()},
+            lengths=_numbers("--lengths", lengths, int) if lengths else (),
+            sample_rate=sample_rate,
+            frame=frame,
+            hop=hop,
             letterbox=letterbox,
             interpolation=interpolation,
         )
@@ -147,6 +167,22 @@ def _numbers[T](flag: str, text: str, kind: Callable[[str], T]) -> tuple[T, ...]
     except ValueError:
         message = f"{text!r} is not a list of numbers with commas between them"
         raise typer.BadParameter(message, param_hint=flag) from None
+
+
+def _pairs(flag: str, texts: list[str] | None) -> dict[str, str]:
+    pairs = dict(text.rpartition("=")[::2] for text in texts or ())
+    if len(pairs) < len(texts or ()) or not all((*pairs, *pairs.values())):
+        raise typer.BadParameter("name each input once, with = after it", param_hint=flag)
+    return pairs
+
+
+def _value(text: str) -> Any:
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    numbers = _numbers(
+        "--set", text, lambda part: int(part) if part.lstrip("-").isdigit() else float(part)
+    )
+    return numbers if numbers[1:] else numbers[0]
 
 
 def _size(flag: str, text: str | None) -> Size | None:

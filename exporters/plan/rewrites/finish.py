@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from edge8.exporters.boundary import Feed, Pixels
+from edge8.exporters.graph.branches import round_inner_weights
 from edge8.exporters.graph.checking import Check, float_run, rewrite_checked
 from edge8.exporters.graph.nodes import name_of, op_of, parameter, set_constant
 from edge8.exporters.graph.shapes import fix_shapes
@@ -18,6 +19,7 @@ from edge8.exporters.plan.plan import Plan
 from edge8.exporters.plan.rewrites.channel_padding import pad_depthwise_channels
 from edge8.exporters.plan.rewrites.kernel_splitting import split_large_depthwise
 from edge8.exporters.plan.rewrites.pixel_input import take_pixels
+from edge8.exporters.runtimes.lite_session import MAIN
 
 
 def keep_norms_apart(plan: Plan) -> Plan:
@@ -80,12 +82,25 @@ def finish(plan: Plan, example: Feed) -> Plan:
     assert target
 
     def fix_sizes(plan: Plan) -> Plan:
-        return replace(plan, program=plan.program.map(lambda model: fix_shapes(model, example)))
+        lengths = plan.lengths
+        if lengths and not target.signatures:
+            lengths = replace(lengths, sizes=lengths.sizes[:1])
+        signatures = {MAIN: fix_shapes(plan.model, example)}
+        for size, feed in (
+            [*zip(lengths.sizes, lengths.examples(example), strict=True)][1:] if lengths else ()
+        ):
+            signatures[f"length_{size}"] = fix_shapes(plan.model, feed, f"#{size}")
+        return replace(plan, program=replace(plan.program, signatures=signatures), lengths=lengths)
+
+    def round_bodies(plan: Plan) -> Plan:
+        round_inner_weights(plan.model)
+        return replace(plan, lengths=None)
 
     for_speed = [rewrite for name, rewrite in FOR_SPEED.items() if name in target.rewrites]
     needed: dict[Callable[[Plan], Plan], object] = {
         take_pixels: Pixels.taken(plan.preprocessing),
         fix_sizes: target.fixed_shapes,
+        round_bodies: not target.fixed_shapes,
         choose_spellings: target.spellings,
         make_multipliers_exact: target.multiplier_bits,
     }
