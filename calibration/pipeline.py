@@ -30,7 +30,7 @@ from edge8.exporters.boundary import Feed, Lengths, PartOf, Pixels, State
 from edge8.exporters.graph.evaluate import Evaluator
 from edge8.exporters.graph.nodes import fixed_batch, is_live, name_of
 from edge8.exporters.graph.program import Program
-from edge8.exporters.graph.shapes import after_selections, readers_of_sizes
+from edge8.exporters.graph.shapes import after_selections, deciding_lengths, readers_of_sizes
 from edge8.exporters.plan.plan import Plan
 from edge8.exporters.plan.rewrites.finish import finish
 from edge8.exporters.plan.rewrites.pixel_input import as_taken, exact_encoding
@@ -69,6 +69,8 @@ class Request:
     keep_float: Sequence[str] = ()
     only_int8: bool = False
     io_bits: int | None = None
+    splits: bool = True  # whether an output may be split
+    wide_ports: bool = False  # whether each may take 16 bits, however little it seems to need them
     preprocessing: Mapping[str, Any] = field(default_factory=dict)
     board: Board = field(default_factory=Board)
     seed: int = 0
@@ -105,7 +107,8 @@ class Pipeline:
     def __init__(self, model: ir.Model, samples: Samples, example: Feed, request: Request) -> None:
         self.samples, self.example, self.request = samples, example, request
         named = matching_nodes(model.graph, request.keep_float)
-        self.keep_wide = named | readers_of_sizes(model.graph) | after_selections(model.graph)
+        exact = (find(model.graph) for find in (readers_of_sizes, after_selections, deciding_lengths))
+        self.keep_wide = named.union(*exact)
         taken = partial(as_taken, Plan(Program.of(model), offsets=request.offsets))
         shifted = replace(samples, read=lambda row: taken(samples.read(row)))
         names = [*map(name_of, model.graph.outputs)]
@@ -157,6 +160,12 @@ class Pipeline:
         start = frontier.default if goal.sqnr is None else frontier.reaching(goal.sqnr + 2)
         least = (frontier[0] if goal.budgeted else frontier.cheap).cost
         gaps = search(frontier, start, least, lambda assignment: goal.gap(finished(assignment)))
+        free = not (self.request.io_bits or self.request.only_int8 or self.request.wide_ports)
+        if min(gaps.values()) > 0 and free and self.narrow_ports(target):
+            # A prediction gave those ports 8 bits, and quiet input can prove it wrong.
+            wider = self.asked(replace(self.request, wide_ports=True)).plan(target, goal)
+            if goal.gap(wider[0]) < max(min(gaps.values()) - 1, 0):
+                return wider
         # If none passes, time is not spent for less than a dB.
         enough = (
             max(min(gaps.values()) + (0 if goal.budgeted else 1), 0)
@@ -196,7 +205,7 @@ class Pipeline:
             request.io_bits or 8 * request.only_int8,
             PORT_SHARE * 10 ** (-target.aim / 10),
         )
-        bits = {name_of(v): 8 if found.plain[v].histogram.best[1] <= most else 16 for v in ports}
+        bits = {name_of(v): 8 if found.plain[v].histogram.best[1] <= most and not request.wide_ports else 16 for v in ports}
         # A state's error builds up, and its type is of no concern to the code that copies it.
         pairs = [pair for pair in request.state.pairs if bits.keys() >= {*pair}]
         least = 8 if request.only_int8 else 16
@@ -234,7 +243,7 @@ def pipelines_for(
     def in_integers(start: ir.Model, integer_boundary: bool) -> Pipeline:
         bits = request.io_bits or (8 if request.only_int8 else 16)
         own = samples_for(start)
-        graph, parts = split_outputs(start, own, bits, held) if integer_boundary else (start, {})
+        graph, parts = split_outputs(start, own, bits, held) if integer_boundary and request.splits else (start, {})
         ports = {name_of(value) for value in (*graph.graph.inputs, *graph.graph.outputs)}
         ports = ports - held - {pixels.input if pixels else ""} if integer_boundary else set()
         graph, offsets = without_offsets(graph, own, ports)

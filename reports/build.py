@@ -93,7 +93,7 @@ def build_report(
         FloatFile(
             float_file.name,
             float_size,
-            own.value.value if (own := own_score(budget, reference, samples)) else None,
+            own.value if (own := own_score(budget, reference, samples)) else None,
             float_ops,
         ),
         tuple(
@@ -198,7 +198,7 @@ def judge(
         candidate.caveat(f"The labels in the data are not used: {samples.dropped_labels}.")
     metric = own_score(budget, candidate.runner, candidate.samples, interval=True)
     flash = (found.flash or found.size) if limit_memory else None
-    missed = shortfalls(budget, found.fidelity, metric=metric, ram=found.ram, flash=flash)
+    missed = shortfalls(budget, found.fidelity, metric=metric.value if metric else None, ram=found.ram, flash=flash)
     if budget.max_ram is not None and limit_memory and found.ram is None:
         missed.append(unmeasured("max_ram", "only a microcontroller's or an Ethos-U's is known"))
     if (there := found.device_outputs) and not there.match:
@@ -209,7 +209,7 @@ def judge(
         candidate.record(advice="Check the version of the device's runtime, and of its driver.")
     faults = judged(budget, found.fidelity, missed, calibrated)
     if metric:
-        candidate.record(metric=metric.value.value, metric_range=metric.value)
+        candidate.record(metric=metric.value, metric_range=metric)
     candidate.record(shortfalls=faults, verdict=verdict(faults, budget))
 
 

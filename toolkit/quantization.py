@@ -31,6 +31,7 @@ from edge8.reports.context import Context
 from edge8.reports.metrics.budget import Budget
 from edge8.reports.report import FILE_NAMES
 from edge8.reports.tasks.recognition import find_task
+from edge8.reports.tasks.values import Classification, Embedding
 from edge8.result import Result
 from edge8.split import Split
 from edge8.subject import Subject
@@ -108,6 +109,7 @@ def quantize(
             seed=seed,
             device=device,
             state=state,
+            splits=not isinstance(judge, Classification | Embedding),
             lengths=lengths,
             focus=judge.focus if judge and budget.min_sqnr is None else None,
         )

@@ -94,7 +94,8 @@ class Trial:
         if not limits:
             aim = target.aim + OPTIMISM + min(chance, MOST_MARGIN)
             return Outcome(found, _gap_to_aim(found, aim), margin)
-        missed = shortfalls(budget, found, metric=own_score(budget, runner, samples))
+        own = own_score(budget, runner, samples)
+        missed = shortfalls(budget, found, metric=own.value if own else None)
         if on_decisions:
             missed += shortfalls(
                 Budget(None, budget.min_agreement, budget.max_drop), stressed.result()

@@ -35,6 +35,8 @@ from edge8.exporters.ops.table import entry, has
 
 # By the bits of the boundary: how many times a column's span may go into that of its part.
 UNLIKE = {8: 10.0, 16: 64.0}
+# The columns of one layer are seldom meant to be apart, so those must be this much more unlike.
+RELUCTANCE = 4.0
 # Where no concatenation shows that there are parts, more than these are chance.
 MOST_PARTS = 8
 
@@ -55,7 +57,7 @@ def split_outputs(
     batches = [*whole_batches(model, samples.spread(SAMPLES), batch_size(model, samples))]
     taken = {value.name for node in graph for value in (*node.inputs, *node.outputs) if value}
     for y, ends in channel_ranges(copy, axes, batches).items():
-        edges = _edges(ends, UNLIKE[bits])
+        edges = _edges(ends, UNLIKE[bits] * (1 if any(_joins(y)) else RELUCTANCE))
         if len(edges) == 2 or (len(edges) > MOST_PARTS + 1 and not any(_joins(y))):
             continue
         pieces = [_cut(y, axes[y], range(*pair)) for pair in pairwise(edges)]

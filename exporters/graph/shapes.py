@@ -106,6 +106,17 @@ def after_selections(graph: ir.Graph) -> set[ir.Node]:
     return found
 
 
+def deciding_lengths(graph: ir.Graph) -> set[ir.Node]:
+    """The nodes whose values become a length, as durations do in speech. No error is small there."""
+    sizes = (n.inputs[-1:] if has(n, Trait.EXPANDS) else n.inputs for n in graph if has(n, Trait.EXPANDS) or op_of(n) == "Range")
+    pending, found = [x.producer() for inputs in sizes for x in inputs if x], set()
+    while pending:
+        if (node := pending.pop()) and node not in found and not has(node, Trait.SIZES | Trait.SELECTS):
+            found.add(node)
+            pending += node.predecessors()
+    return found
+
+
 def _is_large(array: Array) -> bool:
     return array.dtype == np.int64 and bool(np.abs(array).max(initial=0) > LARGEST_INDEX)
 

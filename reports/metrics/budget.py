@@ -11,6 +11,7 @@ from edge8.exporters.boundary import Array, Feed
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.runtimes.runner import Runner
 from edge8.reports.metrics.fidelity import Fidelity
+from edge8.reports.metrics.intervals import Estimate
 from edge8.reports.tasks.metric import Metric, Score
 
 OwnMetric = Callable[[Callable[[Feed], list[Array]], Samples], float]
@@ -82,7 +83,7 @@ def shortfalls(
     budget: Budget,
     fidelity: Fidelity,
     *,
-    metric: Score | None = None,
+    metric: float | None = None,
     ram: int | None = None,
     flash: int | None = None,
 ) -> list[Shortfall]:
@@ -106,7 +107,7 @@ def shortfalls(
         ),
         "max_ram": ("RAM", ram, "{:,.0f} bytes", "{:,.0f} bytes"),
         "max_flash": ("flash", flash, "{:,.0f} bytes", "{:,.0f} bytes"),
-        "min_metric": ("your metric", metric.value.value if metric else None, "{:.4g}", "{:.4g}"),
+        "min_metric": ("your metric", metric, "{:.4g}", "{:.4g}"),
     }
     for name, limit in budget.limits.items():
         noun, value, form, gap_form = figures[name]
@@ -130,8 +131,7 @@ def unmeasured(limit: str, why: str) -> Shortfall:
 
 
 def own_score(
-    budget: Budget, runner: Runner, samples: Samples, interval: bool = False
-) -> Score | None:
+    budget: Budget, runner: Runner, samples: Samples, interval: bool = False) -> Estimate | None:
     """The user's metric runs the file itself, so a sample's record is only its place."""
     if not (metric := budget.metric):
         return None
@@ -147,4 +147,5 @@ def own_score(
         return math.nan
 
     own = Metric("your metric", lambda *_: None, lambda rows: total((*rows,)), unit="")
-    return own.score(range(len(samples)), samples.scene_numbers)
+    score = own.score(range(len(samples)), samples.scene_numbers)
+    return score.value if score else None

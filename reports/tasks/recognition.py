@@ -19,7 +19,7 @@ from edge8.reports.tasks.layouts import BOX_NAME
 from edge8.reports.tasks.segmentation import Segmentation
 from edge8.reports.tasks.sound import Sound
 from edge8.reports.tasks.task import Evidence, Task, sum_to_one
-from edge8.reports.tasks.text import Reading
+from edge8.reports.tasks.text import Transcription
 from edge8.reports.tasks.values import (
     Classification,
     Embedding,
@@ -33,7 +33,7 @@ KINDS = (
     MultiLabel,
     Detection,
     Segmentation,
-    Reading,
+    Transcription,
     Embedding,
     Regression,
     Restoration,

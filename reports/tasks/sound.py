@@ -92,8 +92,7 @@ class Sound(Task):
             and smooth
             and abs(first.mean()) < first.std() / 4
         )
-        # A length that values decide may differ from the float model's.
-        self.ranked = evidence.tokens
+        self.has_phase = not evidence.tokens  # sound that is made from sound keeps its waveform
         self.metrics = (
             Metric("spectrum kept", _compare, _match),
             Metric(
@@ -109,7 +108,7 @@ class Sound(Task):
         return np.array(outputs[self.outputs[0]], np.float32).ravel()
 
     def felt(self, outputs: Sequence[Tensor], exact: Sequence[Tensor]) -> tuple[Tensor, float]:
-        """Quiet sound counts nearly as much as loud, and so does the waveform a little."""
+        """A quiet sample counts as much as a loud one."""
         ours, theirs = (y[self.outputs[0]] for y in (outputs, exact))
         levels = band_levels(theirs)
         spectrum = band_levels(ours) / levels.square().mean().sqrt()
@@ -118,7 +117,7 @@ class Sound(Task):
             / (theirs.square().mean().sqrt() + 1e-9)
             * (levels.numel() / ours.numel()) ** 0.5
         )
-        return torch.cat([spectrum.flatten(), wave]), float(levels.numel())
+        return torch.cat([spectrum.flatten(), wave][: 1 + self.has_phase]), float(levels.numel())
 
     def show(self, reading: Array, picture: Image.Image | None) -> tuple[str, str]:
         import soundfile

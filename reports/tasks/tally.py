@@ -72,7 +72,7 @@ class TaskTally:
             for records, reading in zip(sides, (wanted, got), strict=True):
                 records.append(metric.compare(truth, reading))
         noise = 0.0
-        if task.focus:
+        if task.focus and all(expected[i].shape == results[i].shape for i in task.outputs):
             exact = tensors(expected)
             (before, mass), (after, _) = task.felt(exact, exact), task.felt(tensors(results), exact)
             noise = float(torch.sum((after - before).nan_to_num() ** 2))

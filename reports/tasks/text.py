@@ -18,7 +18,7 @@ from edge8.reports.tasks.task import Evidence, Task, chances, sum_to_one
 CHARACTER_WEIGHT = 0.2
 
 
-class Reading(Task):
+class Transcription(Task):
     """A reading is the line. Without the model's characters, it has their numbers."""
 
     name, decisive = "text", True

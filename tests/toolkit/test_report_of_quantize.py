@@ -102,8 +102,8 @@ def test_a_profile_gives_the_device_figures(model):
     assert "device latency" in str(report)
 
 
-def test_a_fixed_shape_is_measured_on_the_samples_that_have_it():
+def test_each_length_is_measured():
     sequences = [{"input": rows(3 + index % 2, seed=index)[None]} for index in range(12)]
     report = edge8.quantize(nn.Linear(WIDTH, 4), sequences, validate=sequences).report
-    assert [file.fidelity.samples for file in report.files] == [12, 6]
-    assert "6 samples that have the file's fixed shape" in str(report)
+    assert [file.fidelity.samples for file in report.files] == [12, 12]
+    assert "the file's lengths 4, 3" in str(report)
