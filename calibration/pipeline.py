@@ -107,7 +107,9 @@ class Pipeline:
     def __init__(self, model: ir.Model, samples: Samples, example: Feed, request: Request) -> None:
         self.samples, self.example, self.request = samples, example, request
         named = matching_nodes(model.graph, request.keep_float)
-        exact = (find(model.graph) for find in (readers_of_sizes, after_selections, deciding_lengths))
+        exact = (
+            find(model.graph) for find in (readers_of_sizes, after_selections, deciding_lengths)
+        )
         self.keep_wide = named.union(*exact)
         taken = partial(as_taken, Plan(Program.of(model), offsets=request.offsets))
         shifted = replace(samples, read=lambda row: taken(samples.read(row)))
@@ -205,7 +207,12 @@ class Pipeline:
             request.io_bits or 8 * request.only_int8,
             PORT_SHARE * 10 ** (-target.aim / 10),
         )
-        bits = {name_of(v): 8 if found.plain[v].histogram.best[1] <= most and not request.wide_ports else 16 for v in ports}
+        bits = {
+            name_of(v): 8
+            if found.plain[v].histogram.best[1] <= most and not request.wide_ports
+            else 16
+            for v in ports
+        }
         # A state's error builds up, and its type is of no concern to the code that copies it.
         pairs = [pair for pair in request.state.pairs if bits.keys() >= {*pair}]
         least = 8 if request.only_int8 else 16
@@ -243,7 +250,11 @@ def pipelines_for(
     def in_integers(start: ir.Model, integer_boundary: bool) -> Pipeline:
         bits = request.io_bits or (8 if request.only_int8 else 16)
         own = samples_for(start)
-        graph, parts = split_outputs(start, own, bits, held) if integer_boundary and request.splits else (start, {})
+        graph, parts = (
+            split_outputs(start, own, bits, held)
+            if integer_boundary and request.splits
+            else (start, {})
+        )
         ports = {name_of(value) for value in (*graph.graph.inputs, *graph.graph.outputs)}
         ports = ports - held - {pixels.input if pixels else ""} if integer_boundary else set()
         graph, offsets = without_offsets(graph, own, ports)

@@ -170,6 +170,11 @@ def joined[T](
     return [join(ys, key.axis) if isinstance(key, PartOf) else ys[0] for key, ys in groups.items()]
 
 
+def packed(nibbles: Array) -> Array:
+    """Two to a byte along the last axis, the first in the low bits."""
+    return np.asarray(nibbles[..., ::2] & 15 | nibbles[..., 1::2] << 4)
+
+
 def covered(dtype: DTypeLike, scale: float, zero_point: int) -> Range:
     """What codes of this type can hold."""
     limits = np.iinfo(np.dtype(dtype).name)

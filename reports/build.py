@@ -198,7 +198,9 @@ def judge(
         candidate.caveat(f"The labels in the data are not used: {samples.dropped_labels}.")
     metric = own_score(budget, candidate.runner, candidate.samples, interval=True)
     flash = (found.flash or found.size) if limit_memory else None
-    missed = shortfalls(budget, found.fidelity, metric=metric.value if metric else None, ram=found.ram, flash=flash)
+    missed = shortfalls(
+        budget, found.fidelity, metric=metric.value if metric else None, ram=found.ram, flash=flash
+    )
     if budget.max_ram is not None and limit_memory and found.ram is None:
         missed.append(unmeasured("max_ram", "only a microcontroller's or an Ethos-U's is known"))
     if (there := found.device_outputs) and not there.match:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from edge8.exporters.runtimes.vela import CpuOp, LayerCycles
 from edge8.reports.context import Context
 from edge8.reports.diagnosis.record import Diagnosis
+from edge8.reports.generation import Generation
 from edge8.reports.metrics.budget import Shortfall
 from edge8.reports.metrics.fidelity import Fidelity
 from edge8.reports.metrics.intervals import Estimate
@@ -117,6 +118,7 @@ class FileReport:
     device_outputs: DeviceOutputs | None = None
     estimated_instructions: int | None = None
     metric_range: Estimate | None = None
+    generation: Generation | None = None
 
     @property
     def ok(self) -> bool:

@@ -19,6 +19,7 @@ _HOMES = {
     "compare": "comparison",
     "costs": "costing",
     "export": "float_export",
+    "generate": "generation",
     "inspect": "inspection",
     "profile": "profiling",
     "quantize": "quantization",
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from edge8.deployment import Hardware as Hardware
     from edge8.exporters.errors import Edge8Error as Edge8Error
     from edge8.float_export import export as export
+    from edge8.generation import generate as generate
     from edge8.inspection import inspect as inspect
     from edge8.profiling import profile as profile
     from edge8.quantization import quantize as quantize

@@ -8,6 +8,7 @@ from edge8.exporters.boundary import Feed
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.graph.canonical import canonicalize
 from edge8.exporters.graph.checking import Check, Run
+from edge8.exporters.graph.shapes import find_types
 from edge8.exporters.ops.entry import Trait
 from edge8.exporters.ops.table import has
 from edge8.exporters.sources.source import Captured
@@ -15,11 +16,12 @@ from edge8.exporters.sources.source import Captured
 
 def proved_graph(captured: Captured, feeds: Sequence[Feed], run_captured: Run) -> ir.Model:
     """`run_captured` runs the captured graph. The report measures against that."""
-    if any(has(node, Trait.RANDOM) for node in captured.model.graph.all_nodes()):
-        return canonicalize(captured.model, Check(run_captured, feeds))  # torch draws otherwise
-    check = Check(captured.run, feeds)
-    require_match(check, run_captured, captured)
-    return canonicalize(captured.model, check)
+    draws = any(has(node, Trait.RANDOM) for node in captured.model.graph.all_nodes())
+    check = Check(run_captured if draws else captured.run, feeds)  # torch draws otherwise
+    if not draws:
+        require_match(check, run_captured, captured)
+    graph = canonicalize(captured.model, check)
+    return canonicalize(graph, check) if find_types(graph, feeds[0]) else graph
 
 
 def require_match(check: Check, run: Run, captured: Captured) -> float:

@@ -15,6 +15,7 @@ from edge8.commands.compare import compare
 from edge8.commands.costs import costs
 from edge8.commands.demo import demo
 from edge8.commands.export import export
+from edge8.commands.generate import generate
 from edge8.commands.inspect import inspect
 from edge8.commands.profile import profile
 from edge8.commands.quantize import quantize
@@ -33,6 +34,7 @@ app = typer.Typer(
 )
 for command in (
     quantize,
+    generate,
     write,
     export,
     compare,

@@ -3,15 +3,36 @@
 import json
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from edge8.exporters.errors import Edge8Error
+from edge8.exporters.runtimes.generators import is_bundle
 from edge8.exporters.runtimes.session import Settings
 from edge8.output import PathLike, check_writable, staged
+from edge8.reports.generation import Throughput, throughput
 from edge8.reports.profiling.devices import find_device, profile_files
 from edge8.reports.profiling.results import Profile
+from edge8.reports.render.summary import throughput_figures
+from edge8.reports.render.terminal import aligned
 
 FILE_NAME = "profile.json"
+
+
+@dataclass(frozen=True)
+class Throughputs:
+    """By bundle."""
+
+    bundles: Mapping[str, Throughput]
+    threads: int
+
+    def __str__(self) -> str:
+        columns = {name: [*throughput_figures(speed)] for name, speed in self.bundles.items()}
+        head = ["", *(figure.label for figure in next(iter(columns.values())))]
+        rows = [
+            [Path(name).name, *(figure.value for figure in own)] for name, own in columns.items()
+        ]
+        return "\n".join(aligned([head, *rows]))
 
 
 def profile(
@@ -27,7 +48,7 @@ def profile(
     python: str | None = None,
     benchmark_model: PathLike | None = None,
     out: PathLike | None = None,
-) -> Profile:
+) -> Profile | Throughputs:
     """Time the files in turn for `seconds`, here or `on` "ssh://HOST" or "adb[://SERIAL]".
 
     `provider` runs the .onnx files on an accelerator and `delegate` the .tflite ones, with
@@ -39,7 +60,15 @@ def profile(
         check_writable(Path(out, FILE_NAME), paths)
     library = os.fspath(delegate) if delegate else None
     settings = Settings(threads, seconds, provider, library, dict(options or {}), dynamic_size)
-    result = profile_files(paths, device, settings)
+    result: Profile | Throughputs
+    if any(map(is_bundle, paths)):
+        if on or provider or delegate or not all(map(is_bundle, paths)):
+            raise Edge8Error(
+                "language models are timed on this machine's processor, and apart from other files."
+            )
+        result = Throughputs({str(path): throughput(path, threads) for path in paths}, threads)
+    else:
+        result = profile_files(paths, device, settings)
     if out is not None:
         with staged(out, protect=paths) as stage:
             (stage / FILE_NAME).write_text(json.dumps(asdict(result), indent=1), "utf-8")

@@ -20,10 +20,12 @@ from edge8.deployment import Hardware
 from edge8.exporters.boundary import Feed, Pixels
 from edge8.exporters.errors import Edge8Error, naming_shortages, shortage
 from edge8.exporters.runtimes.open import open_file
+from edge8.exporters.sources.folder import generates
 from edge8.exporters.targets.catalogue import DEFAULT_TARGETS, find_targets
 from edge8.exporters.targets.target import Board, Target
 from edge8.exporters.tflite.write import check_ops
 from edge8.job import Job
+from edge8.language import LanguageJob
 from edge8.output import PathLike, check_writable
 from edge8.reports.build import build_report
 from edge8.reports.candidate import Written, size_and_parts
@@ -37,6 +39,10 @@ from edge8.split import Split
 from edge8.subject import Subject
 from edge8.trial import Trial, trial_size
 
+LANGUAGE_FLAGS = (
+    "a language model's folder takes --data, --validate, --samples, --target, --context, "
+    "--weight-bits, --max-flash, --min-agreement, --effort, --seed and --device. Drop the others."
+)
 IO_BITS = {"float": None, "int8": 8, "uint8": 8, "int16": 16}
 
 
@@ -54,6 +60,8 @@ def quantize(
     weights: PathLike | None = None,
     options: DataOptions | None = None,
     budget: Budget | None = None,
+    weight_bits: Literal[4, 8] = 8,
+    context: int | None = None,
     keep_float: str | Sequence[str] = (),
     precision: Literal["auto", "int8"] = "auto",
     effort: Literal["fast", "default", "thorough"] = "default",
@@ -75,7 +83,35 @@ def quantize(
     budget, options, hardware = budget or Budget(), options or DataOptions(), hardware or Hardware()
     _check_settings(precision, effort, io, device)
     hardware.check(chosen := find_targets(targets, assume_vnni))
-    chosen = hardware.with_costs(chosen)
+    if weight_bits not in (4, 8):
+        raise Edge8Error(f"weight_bits is {weight_bits!r}. Choose 4 or 8.")
+    chosen = [target.with_weights_of(weight_bits) for target in hardware.with_costs(chosen)]
+    if generates(model):
+        given = (
+            labels,
+            data_labels,
+            task,
+            classes,
+            weights,
+            keep_float,
+            save_plans,
+            hardware.on,
+            io != "float",
+            precision != "auto",
+        )
+        if any(
+            x is not None and x is not False and x != () for x in given
+        ) or options != DataOptions(samples=options.samples):
+            raise Edge8Error(LANGUAGE_FLAGS)
+        if out is not None:
+            check_writable(out)
+        job = LanguageJob(Path(model), chosen, budget, context, weight_bits, effort, seed, device)
+        result = job.run(data, validate, options.samples, command)
+        if out is not None:
+            result.save(out)
+        return result
+    if context is not None:
+        raise Edge8Error("--context is for the folder of a language model. Leave it out.")
     subject = Subject.open(model, data, weights, options, task)
     source, options = subject.source, subject.options
     scratch = TemporaryDirectory(prefix="edge8-")
@@ -127,7 +163,7 @@ def quantize(
 
     validation = split.validation()
     names = [target.name for target in chosen]
-    context = Context(
+    about = Context(
         command or f"edge8.quantize({source.stem}, data, {names}, seed={seed})",
         source.stem,
         {
@@ -141,7 +177,7 @@ def quantize(
     )
     # Only tracing shows whether separate validation data has left the calibrated ranges.
     brief = EFFORTS[effort].quick and validate is None
-    report = build_report(reference, written, validation, budget, context, brief, judge)
+    report = build_report(reference, written, validation, budget, about, brief, judge)
     plans = {name: file.plan for name, file in zip(names, written, strict=True) if file.plan}
     files = {target.name: path for target, path in paths.items() if target.name in plans}
     inputs = (*source.files, *samples.files, *validation.files)

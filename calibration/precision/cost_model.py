@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -33,7 +33,7 @@ from edge8.exporters.ops.layers import (
 from edge8.exporters.ops.table import data_operands, entry, has, is_recurrent
 from edge8.exporters.plan.choice import Form
 from edge8.exporters.plan.encoding import Encoding
-from edge8.exporters.plan.formats import FLOAT, INT8, INT16, Kernel
+from edge8.exporters.plan.formats import FLOAT, IN_BLOCKS, INT8, INT16, Kernel
 from edge8.exporters.plan.forms.accuracy import simulate
 from edge8.exporters.plan.forms.catalogue import offers
 from edge8.exporters.plan.rewrites.kernel_splitting import MOST_TAPS
@@ -249,7 +249,12 @@ class CostModel:
         rows = size * max(depth, 1) / count
         amounts = asdict(LayerCost(size * depth, found.sizes.get(x, 0.0), size, count, rows))
         variant = _variant(node, kind, depth)
-        for kernel in self.target.layers[kind]:
+        in_blocks = self.target.blocks and kind == "linear" and depth % (IN_BLOCKS.block or 1) == 0
+        if in_blocks:  # the user has asked for them, so their noise decides nothing
+            dynamic = next(kernel for kernel in self.target.layers[kind] if kernel.dynamic)
+            work = {layer_kind(kind, dynamic, unit): n for unit, n in amounts.items()}
+            yield self._option(replace(dynamic, weights=IN_BLOCKS), work)
+        for kernel in () if in_blocks else self.target.layers[kind]:
             work = {layer_kind(kind, kernel, unit) + variant: n for unit, n in amounts.items()}
             if self.target.streams_weights:
                 fetching = {(key := layer_kind(kind, kernel, "weight") + variant): work.pop(key)}

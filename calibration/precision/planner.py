@@ -12,6 +12,7 @@ from edge8.calibration.equalization.fit import Equalization
 from edge8.calibration.precision.cost_model import form_options, weight_count
 from edge8.calibration.precision.frontier import Assignment
 from edge8.calibration.resources import one_thread
+from edge8.calibration.rounding.blocks import round_narrow
 from edge8.calibration.rounding.weights import bounds_pairs, least_scales, round_layer, round_table
 from edge8.calibration.statistics.gather import MASK, Statistics
 from edge8.calibration.statistics.histogram import Histogram
@@ -36,7 +37,7 @@ from edge8.exporters.ops.layers import by_column, is_layer, spread_scales
 from edge8.exporters.ops.table import data_operands, entry, is_view
 from edge8.exporters.plan.choice import Choice, Form, Weights
 from edge8.exporters.plan.encoding import Encoding
-from edge8.exporters.plan.formats import Kernel
+from edge8.exporters.plan.formats import Format, Kernel
 from edge8.exporters.plan.forms.catalogue import check_usable
 from edge8.exporters.plan.plan import Forecast, Plan
 from edge8.exporters.progress import track
@@ -192,6 +193,8 @@ class _Planner:
     def choose(self, node: ir.Node) -> None:
         op, kernel = entry(node), self.kernel(node)
         kernel = kernel if weight_count(node) else replace(kernel, weights=None)
+        if self.target.fewer_levels and kernel.weights and is_layer(node):
+            kernel = replace(kernel, weights=replace(kernel.weights, bits=4))
         bits, positions = kernel.bits, data_operands(node)
         reads = [
             self.encoding(value, bits) if value and position in positions else None
@@ -238,7 +241,12 @@ class _Planner:
             self._round_weights(head, self.kernel(head), None)  # a table takes its head's codes
             return None
         bound_pairs = layer and bounds_pairs(self.target, node, kernel)
-        layout = (op_of(node) == "ConvTranspose", bound_pairs, not layer and bool(kernel.result))
+        layout = (
+            op_of(node) == "ConvTranspose",
+            bound_pairs,
+            not layer and bool(kernel.result),
+            kernel.weights,
+        )
         for position in entry(node).weights:
             name = name_of(node.inputs[position])
             if shared := self.weights.get(name):
@@ -252,7 +260,7 @@ class _Planner:
             key = (node.name, position, equalization, node.name in self.outputs, reads, layout)
             if key not in self.cache:
                 self.cache[key] = (
-                    self._round_layer(node, equalization, reads, bound_pairs)
+                    self._round_layer(node, equalization, reads, bound_pairs, kernel.weights)
                     if layer
                     else (round_table(parameter(node, position), bool(kernel.result)), None)
                 )
@@ -271,13 +279,20 @@ class _Planner:
         )
 
     def _round_layer(
-        self, node: ir.Node, applied: Equalization | None, reads: Encoding | None, bound_pairs: bool
+        self,
+        node: ir.Node,
+        applied: Equalization | None,
+        reads: Encoding | None,
+        bound_pairs: bool,
+        format: Format | None,
     ) -> tuple[Weights, Array]:
         original = self.originals[node.name]
         moments = self.found.moments.get(original)
         columns = (
             (by_column(node, applied.scale), by_column(node, applied.shift)) if applied else None
         )
+        if format and format.bits < 8:
+            return round_narrow(node, moments, columns, reads, format)
         return round_layer(node, moments, columns, reads, bound_pairs)
 
 

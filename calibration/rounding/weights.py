@@ -7,6 +7,7 @@ The bias then takes up the error in the mean.
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
@@ -126,32 +127,41 @@ def _nearest(exact: Array, partners: Array | None) -> Array:
 def _compensate(exact: Array, moments: Moments, factor: Array, partners: Array | None) -> Array:
     columns = np.ascontiguousarray(exact.transpose(2, 0, 1))  # [column, group, row]
     codes = np.zeros_like(columns)
+
+    def nearest(column: int, target: Array) -> Array:
+        code: Array = np.rint(target)
+        if partners is not None:  # a partner that is yet to come counts as zero
+            other = codes[partners[column]]
+            code = np.minimum(np.maximum(code, -PAIR_LIMIT - other), PAIR_LIMIT - other)
+        codes[column] = code = np.minimum(np.maximum(code, -127), 127)
+        return code
+
     for block, covariance in zip(moments.blocks, moments.covariances, strict=True):
-        order, feedback = _feedback(covariance, factor[:, block], moments.count)
-        order += block.start
-        targets = columns[order]
-        errors = np.empty_like(targets)
-        for end in range(len(order), 0, -STRIDE):
-            start = max(end - STRIDE, 0)
-            near = feedback[:, start:end, start:end].numpy()
-            for k in range(end - 1, start - 1, -1):
-                column, done = order[k], errors[k + 1 : end].transpose(1, 0, 2)
-                code = np.rint(
-                    targets[k] + (near[:, None, k + 1 - start :, k - start] @ done)[:, 0]
-                )
-                if partners is not None:  # a partner that is yet to come counts as zero
-                    other = codes[partners[column]]
-                    code = np.minimum(np.maximum(code, -PAIR_LIMIT - other), PAIR_LIMIT - other)
-                codes[column] = code = np.minimum(np.maximum(code, -127), 127)
-                errors[k] = columns[column] - code
-            made = torch.from_numpy(errors[start:end]).transpose(0, 1)
-            torch.from_numpy(targets[:start]).transpose(0, 1).add_(
-                feedback[:, start:end, :start].mT @ made
-            )
+        order, feedback = feedback_of(covariance, factor[:, block], moments.count)
+        round_in_turn(columns, order + block.start, feedback, nearest)
     return codes.transpose(1, 2, 0)
 
 
-def _feedback(covariance: torch.Tensor, factor: Array, count: int) -> tuple[Array, torch.Tensor]:
+def round_in_turn(
+    columns: Array, order: Array, feedback: torch.Tensor, nearest: Callable[[int, Array], Array]
+) -> None:
+    """`nearest(column, target)` notes the column's codes, and gives the values that they have."""
+    targets = columns[order]
+    errors = np.empty_like(targets)
+    for end in range(len(order), 0, -STRIDE):
+        start = max(end - STRIDE, 0)
+        near = feedback[:, start:end, start:end].numpy()
+        for k in range(end - 1, start - 1, -1):
+            column, done = order[k], errors[k + 1 : end].transpose(1, 0, 2)
+            target = targets[k] + (near[:, None, k + 1 - start :, k - start] @ done)[:, 0]
+            errors[k] = columns[column] - nearest(column, target)
+        made = torch.from_numpy(errors[start:end]).transpose(0, 1)
+        torch.from_numpy(targets[:start]).transpose(0, 1).add_(
+            feedback[:, start:end, :start].mT @ made
+        )
+
+
+def feedback_of(covariance: torch.Tensor, factor: Array, count: int) -> tuple[Array, torch.Tensor]:
     """The columns from least to most varied, and L_jk / L_kk in that order."""
     scale = torch.from_numpy(1 / factor)
     covariance = covariance * scale[:, :, None] * scale[:, None]

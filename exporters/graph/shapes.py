@@ -57,6 +57,24 @@ def fix_shapes(model: ir.Model, example: Feed, suffix: str = "") -> ir.Model:
     return fix_shapes(model, example, suffix)
 
 
+def find_types(model: ir.Model, example: Feed) -> bool:
+    """Where inference has lost a tensor's type or rank, a run shows it. False if none is lost."""
+    values = (value for node in model.graph for value in node.outputs if is_used(value))
+    lost = {value for value in values if value.type is None or value.shape is None}
+
+    def observe(value: ir.Value, x: Tensor) -> None:
+        if value in lost:
+            value.dtype, value.shape = (
+                ir.DataType.from_numpy(x.numpy().dtype),
+                ir.Shape([None] * x.ndim),
+            )
+
+    if lost:
+        with torch.no_grad():
+            Evaluator(model)(example, observe)
+    return bool(lost)
+
+
 def _trace(model: ir.Model, example: Feed) -> dict[ir.Value, Array]:
     """Give every value its shape and type. Returns the data of those that only shapes decide."""
     known: dict[ir.Value, Array] = {}
@@ -107,11 +125,19 @@ def after_selections(graph: ir.Graph) -> set[ir.Node]:
 
 
 def deciding_lengths(graph: ir.Graph) -> set[ir.Node]:
-    """The nodes whose values become a length, as durations do in speech. No error is small there."""
-    sizes = (n.inputs[-1:] if has(n, Trait.EXPANDS) else n.inputs for n in graph if has(n, Trait.EXPANDS) or op_of(n) == "Range")
+    """The nodes whose values become a length, as durations do in speech."""
+    sizes = (
+        n.inputs[-1:] if has(n, Trait.EXPANDS) else n.inputs
+        for n in graph
+        if has(n, Trait.EXPANDS) or op_of(n) == "Range"
+    )
     pending, found = [x.producer() for inputs in sizes for x in inputs if x], set()
     while pending:
-        if (node := pending.pop()) and node not in found and not has(node, Trait.SIZES | Trait.SELECTS):
+        if (
+            (node := pending.pop())
+            and node not in found
+            and not has(node, Trait.SIZES | Trait.SELECTS)
+        ):
             found.add(node)
             pending += node.predecessors()
     return found

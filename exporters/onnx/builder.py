@@ -1,6 +1,7 @@
 """Emits ONNX nodes, and converts tensors between float and their encodings."""
 
 import hashlib
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from edge8.exporters.boundary import Array
+from edge8.exporters.boundary import Array, packed
 from edge8.exporters.plan.choice import Weights
 from edge8.exporters.plan.encoding import Encoding
 
@@ -31,7 +32,9 @@ def held(codes: Any, encoding: Encoding, signed: bool) -> Array:
 class OnnxBuilder:
     def __init__(self, graph: onnx.GraphProto, integer_only: bool, signed: bool = False) -> None:
         self.graph, self.integer_only, self.signed, self.bytes = graph, integer_only, signed, 0
+        self.own_ops = False
         self._names: set[str] = set()
+        self._blocks: dict[int, tuple[str, str]] = {}
         self._constants: dict[tuple[Any, ...], str] = {}
         self._converted: dict[tuple[str, Encoding | None], OnnxTensor] = {}
         self._dequantized: dict[tuple[str, Encoding], str] = {}
@@ -118,6 +121,32 @@ class OnnxBuilder:
         return self.emit(
             "Mul", [self.emit("Cast", [codes], f"{name}#codes", to=1), scales], f"{name}#weight"
         )
+
+    def in_blocks(self, weights: Weights, name: str) -> tuple[str, str, dict[str, Any]]:
+        """Codes and scales as ONNX Runtime's own ops take them, with their attributes.
+
+        Its kernels round the input by block too, so even a row that has one scale is cut up.
+        """
+        (rows, width), scales = weights.codes.shape, weights.scales
+        bits = 4 if scales.ndim == 2 else 8
+        block = width // scales.shape[1] if bits == 4 else max(math.gcd(width, 64), 16)
+        if (key := id(weights)) not in self._blocks:
+            codes = np.pad(weights.codes, [(0, 0), (0, -width % block)]).view(np.uint8) + np.uint8(
+                1 << bits - 1
+            )
+            stored = self.constant(
+                (packed(codes) if bits == 4 else codes).reshape(rows, -1, block * bits // 8)
+            )
+            steps = self.emit(
+                "Cast", [scales.reshape(rows, -1).astype(np.float16)], f"{name}#halves", to=1
+            )
+            self._blocks[key] = (
+                stored,
+                self.emit(
+                    "Expand", [steps, np.array([rows, -(-width // block)])], f"{name}#scales"
+                ),
+            )
+        return *self._blocks[key], {"bits": bits, "block_size": block, "domain": "com.microsoft"}
 
     def view(
         self, op: str, x: OnnxTensor, inputs: Sequence[Any], name: str, /, **rest: Any

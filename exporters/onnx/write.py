@@ -33,6 +33,8 @@ def write_onnx(plan: Plan, path: Path) -> None:
     for node in source.graph:
         writer.write(node)
     outputs = [writer.declare_output(value) for value in source.graph.outputs]
+    if {node.domain for node in model.graph.node} - {"", *dict(opsets)}:
+        model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     model.metadata_props.add(key=METADATA_KEY, value=plan.metadata(inputs, outputs))
     apart = writer.out.bytes > LARGEST_INLINE_WEIGHTS
     path.with_name(f"{path.name}.data").unlink(missing_ok=True)  # onnx would append to it
@@ -44,6 +46,7 @@ class _Writer:
         self.plan, target = plan, plan.target
         signed = bool(target and target.signed_activations)
         self.out = OnnxBuilder(graph, bool(target and target.wide_bits), signed)
+        self.out.own_ops = plan.own_ops
         self.tensors: dict[ir.Value, OnnxTensor] = {}
 
     def declare_input(self, value: ir.Value) -> Port:

@@ -38,6 +38,7 @@ class Trait(Flag):
     PRODUCT = auto()  # it multiplies matrices
     RECURRENT = auto()
     SPECTRUM = auto()
+    ATTENDS = auto()
     POOLS = auto()
     REDUCES = auto()
     NORM = auto()

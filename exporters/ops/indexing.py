@@ -27,7 +27,7 @@ from edge8.exporters.plan.choice import Choice, Steps
 from edge8.exporters.plan.encoding import CODES, Encoding
 from edge8.exporters.plan.forms.rows import RowSteps, up_to
 from edge8.exporters.tflite import unsized
-from edge8.exporters.tflite.builder import FLOAT32, Builder, Stored, integers, literal
+from edge8.exporters.tflite.builder import FLOAT32, Builder, Stored, integers, literal, scaled
 from edge8.exporters.tflite.elementwise import binary, predicate
 from edge8.exporters.tflite.pieces import from_the_start, look_up, take
 from edge8.exporters.tflite.site import Site, fixed
@@ -94,6 +94,11 @@ def gather_tflite(at: Site, x: Stored, indices: Stored, axis: int = 0) -> Stored
         indices = from_the_start(out, indices, x.shape[axis])
     if (weights := at.weights.get(0)) is None:
         return look_up(out, x, indices, axis)
+    if weights.scales.ndim == 2:
+        count, table = math.prod(indices.shape), scaled(weights.codes, weights.scales, 0)
+        like = Stored((count, x.shape[1]), (0, 1))
+        rows = out.emit("EMBEDDING_LOOKUP", [out.reshape(indices, (count,)), table], like, None, 4)
+        return out.reshape(rows, at.shape)
     codes, scales = literal(weights.codes), literal(weights.scales[:, None])
     if at.steps:
         factors = out.convert(scales, Encoding.of_constant(scales.data))
@@ -109,14 +114,21 @@ def gather_onnx(at: OnnxSite) -> OnnxTensor | None:
     if (weights := at.weights.get(0)) is None:
         return None
     out, indices, scales = at.out, at.read(1).stored, weights.scales[:, None]
+    if out.own_ops or weights.scales.ndim == 2:
+        codes, steps, settings = out.in_blocks(weights, at.name)
+        table = out.emit("Reshape", [codes, np.array([0, -1])], f"{at.name}#table")
+        rows = out.emit(
+            "GatherBlockQuantized", [table, indices, steps], f"{at.name}#rows", **settings
+        )
+        return at.finish("Slice", [rows, *np.array([[0], [weights.codes.shape[1]], [-1]])])
     encodings = (CODES, Encoding.of_constant(scales)) if at.steps else (None, None)
-    rows, factors = (
+    picked, factors = (
         out.view("Gather", out.literal(table, encoding), [indices], f"{at.name}#rows")
         for table, encoding in zip((weights.codes, scales), encodings, strict=True)
     )
     if at.steps:
-        return at.run(at.steps, at.name, x=rows, x1=factors)
-    return at.finish("Mul", [out.emit("Cast", [rows.stored], rows.name, to=1), factors.stored])
+        return at.run(at.steps, at.name, x=picked, x1=factors)
+    return at.finish("Mul", [out.emit("Cast", [picked.stored], picked.name, to=1), factors.stored])
 
 
 def _steps(shape: tuple[int, ...]) -> Array:

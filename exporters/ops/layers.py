@@ -106,6 +106,8 @@ def by_column(node: ir.Node, vector: Array) -> Array:
 def spread_scales(node: ir.Node, weights: Weights) -> Array:
     """The scales of any node's weights, shaped to multiply the codes."""
     codes, scales = weights.codes, weights.scales
+    if scales.ndim == codes.ndim:
+        return scales.repeat(codes.shape[1] // scales.shape[1], 1)
     if op_of(node) != "ConvTranspose":
         return scales.reshape(scales.shape + (1,) * (codes.ndim - scales.ndim))
     groups = attributes(node)["group"]
@@ -321,6 +323,17 @@ def linear_onnx(at: OnnxSite) -> OnnxTensor:
     """Gemm has the integer kernel that takes a bias, but only for matrices."""
     out, x, name, shape = at.out, at.read(0), at.name, operand(at.node).shape
     width, depth = parameter(at.node, 1).shape
+    if (weights := at.weights.get(1)) and (out.own_ops or weights.scales.ndim == 2):
+        *stored, settings = out.in_blocks(weights, name)
+        bias = [] if _lacks_bias(at) else ["", "", at.choice.bias]
+        return at.finish(
+            "MatMulNBits",
+            [out.shielded(x), *stored, *bias],
+            K=depth,
+            N=width,
+            accuracy_level=4,
+            **settings,
+        )
     flat = shape is not None and len(shape) == 2
     rows = x if flat else out.view("Reshape", x, [np.array([-1, depth])], f"{name}#rows")
     result = name if flat else f"{name}#product"

@@ -241,6 +241,10 @@ def rms_norm_onnx(at: OnnxSite) -> OnnxTensor:
         gains = np.tile(gain, 2)
         both = _layer_norm_onnx(at, pair, gains, 0 * gains, at.writes, **attributes(at.node))
         return out.view("Slice", both, [np.array([bound]) for bound in (0, len(gain), -1)], name)
+    if out.own_ops:
+        return at.finish(
+            "SimplifiedLayerNormalization", [out.shielded(x), gain], **attributes(at.node)
+        )
     real = out.shielded(x)  # ONNX Runtime fuses this spelling into one kernel
     squares = out.emit("Pow", [real, 2.0], f"{name}#squares")
     mean = out.emit("ReduceMean", [squares, np.array([-1])], f"{name}#mean")

@@ -6,6 +6,7 @@ from edge8.exporters.graph.nodes import attributes, constant, constant_operand, 
 from edge8.exporters.ops import (
     activation,
     arithmetic,
+    attention,
     control,
     curves,
     indexing,
@@ -26,8 +27,8 @@ from edge8.exporters.ops.entry import Op, Scale, Trait
 from edge8.exporters.ops.function import function_of
 
 FAMILIES = (
-    activation, arithmetic, control, curves, indexing, layers, movement, norms, pools, products,
-    recurrent, reductions, resampling, scatters, selection, spectra,
+    activation, arithmetic, attention, control, curves, indexing, layers, movement, norms, pools,
+    products, recurrent, reductions, resampling, scatters, selection, spectra,
 )  # fmt: skip
 OPS: dict[str, Op] = {name: op for family in FAMILIES for name, op in family.OPS.items()}
 # What a step of a form may be.

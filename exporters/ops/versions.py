@@ -11,7 +11,7 @@ QUANTIZED_OPS = re.compile(
 # The other ops have only gained types and optional attributes.
 CHANGED_SINCE_18 = ("DFT", "GridSample", "GroupNormalization")
 # Ours, which live in a domain of their own. No written file holds one.
-OWN_OPS = ("Activation", "Linear", "RMSNorm")
+OWN_OPS = ("Activation", "CausalAttention", "Linear", "RMSNorm")
 
 
 RANDOM_OPS = (

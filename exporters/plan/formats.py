@@ -40,12 +40,14 @@ class Kernel:
         if self.inputs is None:
             return f"float, int{self.weights.bits} weights" if self.weights else "float"
         if self.dynamic:
-            return f"dynamic int{self.inputs.bits}"
+            narrow = self.weights and self.weights.bits < 8
+            return f"dynamic int{self.inputs.bits}" + ", 4-bit weights" * bool(narrow)
         return f"int{self.inputs.bits}" + ("" if self.result else ", float result")
 
 
 BY_CHANNEL = Format(8, axis=0, symmetric=True)
 
+IN_BLOCKS = Format(4, axis=0, block=32, symmetric=True)
 FLOAT = Kernel()
 INT8 = Kernel(BY_CHANNEL, Format(8), Format(8))
 INT8_TO_FLOAT = Kernel(BY_CHANNEL, Format(8))

@@ -46,6 +46,7 @@ class Plan:
     parts: Mapping[str, PartOf] = field(default_factory=dict)
     initial_state: Mapping[str, Any] = field(default_factory=dict)
     lengths: Lengths | None = None
+    own_ops: bool = False  # whether the file may use ops that only its runtime has
     time: float = 0.0  # as the target's costs predict it
 
     @property

@@ -52,6 +52,7 @@ PLAIN = (
     "parts",
     "initial_state",
     "lengths",
+    "own_ops",
     "time",
 )
 

@@ -1,6 +1,7 @@
 """A folder from Hugging Face or timm, as it was saved. None of its code runs."""
 
 import json
+import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -38,10 +39,21 @@ def open_folder(folder: Path) -> Source:
         source = replace(source, files=files, digest=lambda: digest_files(files))
     else:
         source = open_onnx(_onnx_file(folder))
-    stem = folder.resolve().name
+    return replace(source, stem=stem_of(folder), hints=hints if config else source.hints)
+
+
+def stem_of(folder: Path) -> str:
     if folder.resolve().parent.name == "snapshots":  # a download cache: models--OWNER--NAME
-        stem = folder.resolve().parents[1].name.rpartition("--")[2]
-    return replace(source, stem=stem, hints=hints if config else source.hints)
+        return folder.resolve().parents[1].name.rpartition("--")[2]
+    return folder.resolve().name
+
+
+def generates(model: object) -> bool:
+    """Whether it is the folder of a causal language model."""
+    if not (isinstance(model, str | os.PathLike) and any(Path(model).glob("*.safetensors"))):
+        return False
+    kinds = read_config(Path(model, "config.json")).get("architectures") or ()
+    return any(kind.endswith(("ForCausalLM", "LMHeadModel")) for kind in kinds)
 
 
 def read_config(path: Path) -> Any:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from edge8.exporters.plan.formats import DYNAMIC, FLOAT, INT8
 from edge8.exporters.targets.tables import COPIES, RESHAPES, TFLITE_SPELLINGS, each, in_float
-from edge8.exporters.targets.target import LayerCost, Runtime, Target
+from edge8.exporters.targets.target import Bundle, LayerCost, Runtime, Target
 
 # XNNPACK makes one table of up to ten of these, conversions included, if each has one reader.
 FUSABLE = {
@@ -32,6 +32,7 @@ LITERT = Target(
     name="litert",
     description="LiteRT with XNNPACK, its default on phones, boards and PCs",
     runtime=Runtime.XNNPACK,
+    bundle=Bundle(".litertlm", ("litert_lm", "litert_lm_builder")),
     layers={
         "linear": _XNNPACK_DENSE | _XNNPACK_DYNAMIC,
         "pointwise": _XNNPACK_DENSE | _XNNPACK_DYNAMIC,
@@ -85,5 +86,6 @@ TFLITE_RUNTIME = replace(
     },
     runtime=Runtime.BUILTIN,  # 2.14 gives XNNPACK only float ops
     narrow_forms=OLD_FORMS,
+    bundle=None,
     rewrites=(),
 )

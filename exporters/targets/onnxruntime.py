@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from edge8.exporters.plan.formats import INT8, INT8_TO_FLOAT, SYMMETRIC_DYNAMIC
 from edge8.exporters.targets.tables import COPIES, RESHAPES, each, in_float
-from edge8.exporters.targets.target import LayerCost, Runtime, Target
+from edge8.exporters.targets.target import Bundle, LayerCost, Runtime, Target
 
 _FLOAT_CONV = in_float(LayerCost(0.0078, 0.15, 0.25, 0.08))
 # Nanoseconds on one x86-64 core, less the time that a call takes.
@@ -20,6 +20,7 @@ ONNXRUNTIME = Target(
     name="onnxruntime",
     description="ONNX Runtime's CPU provider; a standard QDQ file",
     runtime=Runtime.ORT,
+    bundle=Bundle("", ("onnxruntime_genai",)),
     layers={
         "linear": {
             INT8: LayerCost(0.0022, 0.05, 0.15, 0.02),

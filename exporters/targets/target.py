@@ -51,6 +51,14 @@ class Extra:
 
 
 @dataclass(frozen=True)
+class Bundle:
+    """How a runner that generates text takes a model: the suffix of its file, and its modules."""
+
+    suffix: str
+    modules: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Ethos:
     """`system` and the memory modes are sections of Vela's Arm/vela.ini."""
 
@@ -141,6 +149,10 @@ class Target:
     integer_boundary: bool = False
     extra: Extra | None = None
     npu: Ethos | None = None
+    bundle: Bundle | None = None
+    # For 4-bit weights: linear layers have them in blocks, or all layers have fewer levels.
+    blocks: bool = False
+    fewer_levels: bool = False
     cores: Mapping[str, Cortex] = field(default_factory=dict)
     # On x86, ONNX Runtime finds its integer kernels only for unsigned activations.
     signed_activations: bool = False
@@ -204,6 +216,15 @@ class Target:
     def on_core(self, cpu: str | None) -> Self:
         helium = cpu and self.cores and self.cores_named(cpu)[0].helium
         return replace(self, measured=shipped_rates(f"{self.name} with Helium")) if helium else self
+
+    def with_weights_of(self, bits: int) -> Self:
+        if bits == 8:
+            return self
+        if not (self.npu or any(kernel.dynamic for kernel in self.layers["linear"])):
+            raise Edge8Error(
+                f"{self.name} has no kernel for 4-bit weights. Leave --weight-bits out."
+            )
+        return replace(self, blocks=not self.npu, fewer_levels=bool(self.npu))
 
     def cores_named(self, cpu: str | None) -> list[Cortex]:
         """All of them, if none is named."""

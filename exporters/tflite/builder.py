@@ -121,7 +121,9 @@ class Builder:
         """Add a tensor to the file."""
         name, encoding = f"{self.scope}#{len(self.file.tensors)}", like.encoding
         data = None if like.data is None else like.data.transpose(like.order)
-        if encoding is None:
+        if like.scales is not None and like.scales.ndim == 2 and data is not None:
+            index = self.file.add_blocks(name, data, like.scales)
+        elif encoding is None:
             stored = (like.stored_shape, like.dtype, like.scales, 0)
             index = self.file.add_tensor(name, *stored, like.axis, data)
         else:
@@ -167,6 +169,12 @@ class Builder:
         results = [self.declare(replace(like, data=None)) for like in likes]
         self.file.add_operator(op, indices, [y.index for y in results])
         return results
+
+    def once(self, key: tuple[Any, ...], make: Callable[..., Stored], *operands: Any) -> Stored:
+        """What several nodes need alike is computed for the first."""
+        if key not in self._made:
+            self._made[key] = make(self, *operands)
+        return self._made[key]
 
     def index(self, x: Stored) -> int:
         return x.index if x.data is None else self.declare(x).index

@@ -8,7 +8,7 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from edge8.exporters.boundary import METADATA_KEY, Array
+from edge8.exporters.boundary import METADATA_KEY, Array, packed
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.tflite.operators import version_for
 
@@ -73,6 +73,19 @@ class Subgraph:
             self.constants[len(self.tensors)] = np.asarray(data, dtype)
         self.tensors.append(tensor)
         return len(self.tensors) - 1
+
+    def add_blocks(self, name: str, codes: Array, scales: Array) -> int:
+        """Weights of four bits, two to a byte, with a scale for each block of a row."""
+        steps = self.add_tensor(f"{name}#scales", scales.shape, np.dtype(np.float16), data=scales)
+        index = self.add_tensor(name, codes.shape, np.dtype(np.int8))
+        blocks = schema.BlockwiseQuantizationT(steps, -1, codes.shape[1] // scales.shape[1])
+        kind = schema.QuantizationDetails.BlockwiseQuantization
+        self.tensors[index].type = schema.TensorType.INT4
+        self.tensors[index].quantization = schema.QuantizationParametersT(
+            detailsType=kind, details=blocks
+        )
+        self.constants[index] = packed(codes.view(np.uint8))
+        return index
 
     def make_unsigned(self, index: int) -> None:
         """Turn an int8 tensor into the uint8 one that means the same."""

@@ -122,7 +122,8 @@ class _Writer:
         self.outputs[name] = y
 
     def _name_port(self, x: Stored, name: str, side: dict[str, int]) -> None:
-        self.out.file.tensors[x.index].name, side[name] = name, x.index
+        # A signature may give an output the name of an input, which a graph cannot.
+        self.out.file.tensors[x.index].name, side[name.removesuffix("#next")] = name, x.index
         if name in self.plan.unsigned:
             self.out.file.make_unsigned(x.index)
 

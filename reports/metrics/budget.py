@@ -5,11 +5,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from functools import cache
+from typing import cast
 
 from edge8.calibration.data.samples import Samples
 from edge8.exporters.boundary import Array, Feed
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.runtimes.runner import Runner
+from edge8.reports.generation import Generation
 from edge8.reports.metrics.fidelity import Fidelity
 from edge8.reports.metrics.intervals import Estimate
 from edge8.reports.tasks.metric import Metric, Score
@@ -81,7 +83,7 @@ def flag(limit: str) -> str:
 
 def shortfalls(
     budget: Budget,
-    fidelity: Fidelity,
+    fidelity: Fidelity | Generation,
     *,
     metric: float | None = None,
     ram: int | None = None,
@@ -92,12 +94,19 @@ def shortfalls(
     Memory limits are checked only where `ram` and `flash` are given.
     """
     found = []
-    kept, accuracy = fidelity.kept, fidelity.accuracy
+    if isinstance(fidelity, Generation):
+        kept, accuracy, sqnr = (
+            cast(Score | None, Score("agreement", fidelity.agreement)),
+            None,
+            None,
+        )
+    else:
+        kept, accuracy, sqnr = fidelity.kept, fidelity.accuracy, fidelity.worst_sqnr
     agreement = kept.value.value if kept else None
     drop = accuracy.drop.value if accuracy and accuracy.drop else None
     figure, unit = (kept.name, kept.unit) if kept else ("agreement", "%")
     figures = {
-        "min_sqnr": ("SQNR", fidelity.worst_sqnr, "{:.2f} dB", "{:.2f} dB"),
+        "min_sqnr": ("SQNR", sqnr, "{:.2f} dB", "{:.2f} dB"),
         "min_agreement": (figure, agreement, "{:.2f}" + unit, "{:.2f} points"),
         "max_drop": (
             f"the drop in {accuracy.name if accuracy else 'accuracy'}",
@@ -131,7 +140,8 @@ def unmeasured(limit: str, why: str) -> Shortfall:
 
 
 def own_score(
-    budget: Budget, runner: Runner, samples: Samples, interval: bool = False) -> Estimate | None:
+    budget: Budget, runner: Runner, samples: Samples, interval: bool = False
+) -> Estimate | None:
     """The user's metric runs the file itself, so a sample's record is only its place."""
     if not (metric := budget.metric):
         return None

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Literal
 
-from edge8.reports.metrics.budget import Budget, Shortfall
+from edge8.reports.generation import Generation
+from edge8.reports.metrics.budget import Budget, Shortfall, shortfalls
 from edge8.reports.metrics.fidelity import Fidelity, varying_levels
 from edge8.reports.metrics.tally import RUINED_SQNR
 from edge8.reports.render.terminal import counted
@@ -18,6 +19,8 @@ COLLAPSED_RESPONSE = 0.05
 POOR_SQNR = 12.0
 POOR_AGREEMENT, MOST_RUINED = 90.0, 2.0
 COLLAPSED_TASK = 50.0
+# At the first, about one token in four changes.
+POOR_KL, COLLAPSED_KL, FEWEST_TOKENS = 0.2, 1.0, 100
 GROWTH = 6.0  # dB
 # Distinct samples: those that the report measured, and those with the ones that calibration saw.
 FEWEST_MEASURED, FEWEST_IN_ALL = 10, 30
@@ -38,11 +41,23 @@ def judged(
     )
 
 
-def verdict(shortfalls: tuple[Shortfall, ...], budget: Budget) -> Verdict:
-    if not shortfalls:
+def judged_generation(budget: Budget, found: Generation, size: int) -> tuple[Shortfall, ...]:
+    missed, kl = shortfalls(budget, found, flash=size), found.kl.value
+    accepted = budget.min_agreement is not None and not missed
+    reason = f"its KL divergence from the float model is {kl:.2f}"
+    if kl > COLLAPSED_KL:
+        return Shortfall(COLLAPSE, reason), *missed
+    if kl > POOR_KL and not accepted:
+        return *missed, Shortfall(POOR, f"{reason}, and may be {POOR_KL}")
+    few = Shortfall(UNPROVEN, f"it was measured on only {found.tokens} tokens. Give more text")
+    return *missed, *[few] * (found.tokens < FEWEST_TOKENS)
+
+
+def verdict(faults: tuple[Shortfall, ...], budget: Budget) -> Verdict:
+    if not faults:
         return "budget met" if budget.limits else "ok"
     words: dict[str, Verdict] = {COLLAPSE: "collapsed", POOR: "poor", UNPROVEN: "unproven"}
-    return words.get(shortfalls[0].limit, "budget missed")
+    return words.get(faults[0].limit, "budget missed")
 
 
 def _is_accepted(budget: Budget, fidelity: Fidelity, missed: list[Shortfall]) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from edge8.reports.diagnosis.record import Finding
+from edge8.reports.generation import Throughput
 from edge8.reports.metrics.budget import flag
 from edge8.reports.metrics.intervals import EXACT_DB, Estimate
 from edge8.reports.metrics.verdict import COLLAPSE, POOR, UNPROVEN, grows
@@ -62,6 +63,9 @@ def headline(report: Results) -> str:
     if report.budget:
         return f"{subject} meets the budget"
     # With no budget there is nothing to pass, so the figures speak.
+    if texts := [file.generation for file in report.files if file.generation]:
+        lowest = min(text.agreement.value for text in texts)
+        return f"{subject} reaches {lowest:.1f}% agreement against float"
     measured = [file.fidelity for file in report.files if file.fidelity]
     if scores := [f.task.kept for f in measured if f.task and f.task.decisive and f.task.kept]:
         least = min(scores, key=lambda score: score.value.value)
@@ -86,6 +90,8 @@ def basis(report: Results) -> str:
 
 
 def _judged_as(report: Results) -> str:
+    if any(file.generation for file in report.files):
+        return "A sample is a window of text, read token by token through the cache."
     if not (task := next((f.fidelity.task for f in report.files if f.fidelity), None)):
         return "It is judged by signal and noise; --task names a task to judge it by."
     return (
@@ -159,8 +165,19 @@ def speed_figures(speed: Speed | None, prefix: str = "") -> Iterator[Figure]:
         yield Figure(f"{prefix}speed-up", f"{speed.speedup.value:.2f}×", span(speed.speedup, ".2f"))
 
 
+def throughput_figures(speed: Throughput) -> Iterator[Figure]:
+    yield Figure("prefill", f"{speed.prefill:,.0f} tokens/s", f"of {speed.tokens}")
+    yield Figure("decode", f"{speed.decode:,.1f} tokens/s")
+    yield Figure("peak memory", size(speed.memory))
+
+
 def figures(report: Results, file: FileReport) -> Iterator[Figure]:
     yield from accuracy_figures(report, file)
+    if text := file.generation:
+        yield Figure("KL", f"{text.kl.value:.4f}", span(text.kl, ".4f"))
+        yield from score_figures(Score("agreement", text.agreement))
+        yield Figure("perplexity", f"{text.perplexity:.2f}", f"float {text.float_perplexity:.2f}")
+        yield from throughput_figures(text.speed)
     yield from speed_figures(file.speed)
     yield from speed_figures(file.device, "device ")
     if there := file.device_outputs:

@@ -46,6 +46,8 @@ def remarks(file: FileReport) -> Iterator[str]:
         listed = ", ".join(f"{number} {kind}" for kind, number in kinds[:4])
         yield f"Not in int8: {listed}{', and more' * (len(kinds) > 4)}."
     yield from file.caveats
+    for said in file.generation.continuations[:1] if file.generation else ():
+        yield f"{said.prompt} Float: {said.reference!r}. This file: {said.file!r}."
 
 
 def terminal(report: Results) -> str:

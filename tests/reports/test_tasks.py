@@ -87,7 +87,8 @@ def test_the_map_is_the_coco_evaluators(labels, squares):
     evaluation.evaluate(), evaluation.accumulate(), evaluation.summarize()
     assert 0.3 < evaluation.stats[0] < 0.95
     assert report.files[0].fidelity.accuracy.value.value == pytest.approx(
-        100 * evaluation.stats[0], abs=0.2)  # ties fall otherwise
+        100 * evaluation.stats[0], abs=0.2
+    )  # ties fall otherwise
 
 
 def layouts():

@@ -56,6 +56,13 @@ def quantize(
     precision: Annotated[
         Literal["auto", "int8"], typer.Option(help="int8 forbids widening any layer.")
     ] = "auto",
+    weight_bits: Annotated[
+        Literal["8", "4"], typer.Option(help="4 halves the linear layers' weights.")
+    ] = "8",
+    context: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="A language model's most tokens. [default: 1024]"),
+    ] = None,
     keep_float: Annotated[
         list[str] | None,
         typer.Option(metavar="PATTERN", help="Widen these layers, by module path or node name."),
@@ -119,6 +126,8 @@ def quantize(
         budget=budget,
         keep_float=keep_float or (),
         precision=precision,
+        weight_bits=4 if weight_bits == "4" else 8,
+        context=context,
         effort=effort,
         io=io,
         hardware=Hardware(macs, memory_mode, on, python, benchmark_model, delegate, cpu, costs),

@@ -1,0 +1,98 @@
+"""Measures a language model's bundle against the float model, through its cache."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from scipy import special
+
+from edge8.exporters.boundary import Array
+from edge8.exporters.errors import Edge8Error
+from edge8.exporters.progress import track
+from edge8.exporters.runtimes import generators
+from edge8.reports.metrics.intervals import Estimate, percent
+from edge8.reports.tasks.metric import by_folds
+
+PREFIX, REPLY_TOKENS = 16, 32
+# Tokens this close together are not independent.
+RUN = 16
+
+
+@dataclass(frozen=True)
+class Throughput:
+    """Tokens a second, for a prompt of so many `tokens` and as many more; and peak bytes."""
+
+    runtime: str
+    tokens: int
+    prefill: float
+    decode: float
+    memory: int
+
+
+@dataclass(frozen=True)
+class Continuation:
+    prompt: str
+    reference: str
+    file: str
+
+
+@dataclass(frozen=True)
+class Generation:
+    """`kl` is the mean divergence from the float model's probabilities, in nats."""
+
+    tokens: int
+    kl: Estimate
+    agreement: Estimate
+    perplexity: float
+    float_perplexity: float
+    speed: Throughput
+    continuations: tuple[Continuation, ...]
+
+
+def throughput(path: Path, threads: int = 1) -> Throughput:
+    """In a process of its own, whose peak memory is then the runner's."""
+    command = [sys.executable, "-m", generators.__name__, str(path), str(threads)]
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
+    if done.returncode:
+        cause = (done.stderr.strip().splitlines() or [f"status {done.returncode}"])[-1]
+        raise Edge8Error(f"{path.name} cannot be timed: {cause.rpartition('Edge8Error: ')[2]}")
+    return Throughput(*json.loads(done.stdout.splitlines()[-1]))
+
+
+def measure_generation(
+    path: Path, windows: Array, expected: Sequence[Sequence[Array]], replies: dict[str, str]
+) -> Generation:
+    """`expected` has the float model's logits for each window, and `replies` its continuations."""
+    generator, rows = generators.open_bundle(path), []
+    for index, window in enumerate(track(windows, f"Measuring {path.name}", len(windows))):
+        steps = zip(
+            expected[index][0][PREFIX:],
+            generator.logits(window[:-1], PREFIX),
+            window[PREFIX + 1 :],
+            strict=False,
+        )
+        for wanted, found, token in steps:
+            p, q = (special.log_softmax(x.astype(np.float32)) for x in (wanted, found))
+            rows.append((np.exp(p) @ (p - q), p.argmax() == q.argmax(), p[token], q[token]))
+    kl, same, before, after = np.array(rows, float).T
+    if not np.isfinite(kl).all():
+        raise Edge8Error(f"{path.name} gives logits that are NaN or infinite.")
+    runs = np.arange(len(kl)) // RUN
+    said = [
+        Continuation(ask, own, "".join(generator.reply(ask, REPLY_TOKENS)))
+        for ask, own in replies.items()
+    ]
+    del generator
+    return Generation(
+        len(kl),
+        by_folds(lambda chosen: float(kl[[*chosen]].mean()), runs),
+        percent(np.bincount(runs, same), np.bincount(runs)),
+        float(np.exp(-after.mean())),
+        float(np.exp(-before.mean())),
+        throughput(path),
+        tuple(said),
+    )
