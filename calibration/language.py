@@ -14,14 +14,14 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from edge8.calibration.equalization.rotation import GAIN
 from edge8.calibration.resources import return_freed_memory
-from edge8.calibration.rounding.blocks import round_blocks
-from edge8.exporters.boundary import Feed
+from edge8.calibration.rounding.blocks import ROWS_AT_ONCE, dequantized, round_blocks
+from edge8.exporters.boundary import Array, Feed
 from edge8.exporters.graph.evaluate import Evaluator, as_tensor
 from edge8.exporters.graph.nodes import name_of, op_of, operand, parameter
 from edge8.exporters.graph.program import Program
 from edge8.exporters.ops.indexing import is_embedding
-from edge8.exporters.ops.layers import spread_scales
 from edge8.exporters.plan.choice import Choice, Weights
 from edge8.exporters.plan.formats import BY_CHANNEL, DYNAMIC, IN_BLOCKS, Format, Kernel
 from edge8.exporters.plan.plan import Plan
@@ -53,8 +53,12 @@ class Gradients:
     channels: Tensor
 
 
+def _is_rounded(node: ir.Node) -> bool:
+    return op_of(node) == "Linear" and not name_of(node).endswith(GAIN)
+
+
 def _weighted(graph: ir.Graph) -> list[ir.Node]:
-    return [node for node in graph if op_of(node) == "Linear" or is_embedding(node)]
+    return [node for node in graph if _is_rounded(node) or is_embedding(node)]
 
 
 def gradients_of(evaluate: Evaluator, feeds: Sequence[Feed], seed: int) -> dict[ir.Node, Gradients]:
@@ -99,7 +103,7 @@ def layer_inputs(
     last = {value: node for node in graph for value in node.inputs}
     final, given = _weighted(graph)[-1], set()
     for node in track(graph, "Rounding layer by layer", len(graph)):
-        if op_of(node) == "Linear" and (x := operand(node)) not in given:
+        if _is_rounded(node) and (x := operand(node)) not in given:
             given.add(x)
             yield x, held[x]
         if node is final:  # the logits of all feeds would be the largest tensor by far
@@ -133,12 +137,22 @@ def round_layers(
             IN_BLOCKS if bits == 4 else BY_CHANNEL for bits in widths if bits == 8 or blocks
         ] or [BY_CHANNEL]
 
-    def table_cost(value: ir.Value, errors: Tensor) -> float:
-        lookups = (gradients[n] for n in value.consumers() if is_embedding(n) and n in gradients)
-        return sum(float(errors.square().mean() * own.tokens.sum()) for own in lookups)
+    def cost_of(value: ir.Value, weight: Array, rounded: Weights, products: Tensor | None) -> float:
+        """To all that read the weights: as a layer, or as a table."""
+        cost = 0.0
+        for start in range(0, len(weight) * bool(gradients), ROWS_AT_ONCE):
+            rows = slice(start, start + ROWS_AT_ONCE)
+            errors = torch.from_numpy(dequantized(rounded, rows) - weight[rows])
+            for node in value.consumers():
+                own = gradients[node]
+                if is_embedding(node):
+                    cost += float(errors.square().sum() / weight.size * own.tokens.sum())
+                elif products is not None:
+                    cost += float((errors @ products).mul_(errors).sum(1) @ own.channels[rows])
+        return cost
 
     for x, parts in layer_inputs(evaluate, feeds):
-        layers = [node for node in x.consumers() if op_of(node) == "Linear"]
+        layers = [node for node in x.consumers() if _is_rounded(node)]
         count = sum(part[..., 0].numel() for part in parts)
         shares = [
             gradients[n].tokens / gradients[n].tokens.mean().clamp(min=1e-30)
@@ -156,18 +170,15 @@ def round_layers(
         for node in layers:
             weight, options = parameter(node, 1), found.setdefault(name_of(node.inputs[1]), [])
             for format in formats(weight.shape[1]) if not options else ():
-                rounded, cost = round_blocks(weight, format, products, count), 0.0
-                if node in gradients:
-                    errors = torch.from_numpy(rounded.codes * spread_scales(node, rounded) - weight)
-                    cost = float((errors @ products).mul_(errors).sum(1) @ gradients[node].channels)
-                    cost += table_cost(operand(node, 1), errors)
-                options.append(Rounded(format, rounded, cost))
+                rounded = round_blocks(weight, format, products, count)
+                options.append(
+                    Rounded(format, rounded, cost_of(operand(node, 1), weight, rounded, products))
+                )
     for node in filter(is_embedding, model.graph):
         table, options = parameter(node, 0), found.setdefault(name_of(node.inputs[0]), [])
         for format in formats(table.shape[1]) if not options else ():
             rounded = round_blocks(table, format)
-            errors = torch.from_numpy(rounded.codes * spread_scales(node, rounded) - table)
-            options.append(Rounded(format, rounded, table_cost(operand(node), errors)))
+            options.append(Rounded(format, rounded, cost_of(operand(node), table, rounded, None)))
     return found
 
 

@@ -107,9 +107,7 @@ class Pipeline:
     def __init__(self, model: ir.Model, samples: Samples, example: Feed, request: Request) -> None:
         self.samples, self.example, self.request = samples, example, request
         named = matching_nodes(model.graph, request.keep_float)
-        exact = (
-            find(model.graph) for find in (readers_of_sizes, after_selections, deciding_lengths)
-        )
+        exact = (find(model.graph) for find in (readers_of_sizes, deciding_lengths))
         self.keep_wide = named.union(*exact)
         taken = partial(as_taken, Plan(Program.of(model), offsets=request.offsets))
         shifted = replace(samples, read=lambda row: taken(samples.read(row)))
@@ -128,7 +126,10 @@ class Pipeline:
 
     def frontier(self, target: Target) -> Frontier:
         narrow = self.narrow_ports(target)
-        return Frontier(self.statistics, target, self.keep_wide, self.request.only_int8, narrow)
+        unsized = after_selections(self.statistics.model.graph) if target.fixed_shapes else set()
+        return Frontier(
+            self.statistics, target, self.keep_wide | unsized, self.request.only_int8, narrow
+        )
 
     def narrow_ports(self, target: Target) -> set[str]:
         return {name for name, bits in self._boundary(target).items() if bits == 8}

@@ -3,13 +3,13 @@
 import json
 import subprocess
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from scipy import special
 
+from edge8.calibration.data.stored import Spool
 from edge8.exporters.boundary import Array
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.progress import track
@@ -55,7 +55,7 @@ class Generation:
 
 def throughput(path: Path, threads: int = 1) -> Throughput:
     """In a process of its own, whose peak memory is then the runner's."""
-    command = [sys.executable, "-m", generators.__name__, str(path), str(threads)]
+    command = [sys.executable, "-m", "edge8.reports.profiling.decoding", str(path), str(threads)]
     done = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
     if done.returncode:
         cause = (done.stderr.strip().splitlines() or [f"status {done.returncode}"])[-1]
@@ -64,7 +64,7 @@ def throughput(path: Path, threads: int = 1) -> Throughput:
 
 
 def measure_generation(
-    path: Path, windows: Array, expected: Sequence[Sequence[Array]], replies: dict[str, str]
+    path: Path, windows: Array, expected: Spool, replies: dict[str, str]
 ) -> Generation:
     """`expected` has the float model's logits for each window, and `replies` its continuations."""
     generator, rows = generators.open_bundle(path), []
@@ -81,6 +81,7 @@ def measure_generation(
     kl, same, before, after = np.array(rows, float).T
     if not np.isfinite(kl).all():
         raise Edge8Error(f"{path.name} gives logits that are NaN or infinite.")
+    generator.close()
     runs = np.arange(len(kl)) // RUN
     said = [
         Continuation(ask, own, "".join(generator.reply(ask, REPLY_TOKENS)))

@@ -1,5 +1,6 @@
 """`edge8.quantize` for a causal language model's folder."""
 
+import gc
 import hashlib
 import math
 from collections.abc import Sequence
@@ -90,10 +91,13 @@ class LanguageJob:
             paths[target.name] = path = Path(
                 scratch.name, f"{stem}.{target.name}{target.bundle.suffix}"
             )
-            plan, size = self._write(model, options, target, vocabulary, context, path)
-            return_freed_memory()
-            found = measure_generation(path, measured, expected, replies)  # type: ignore[arg-type]
-            reports.append(self._report(path, plan, size, found, notes))
+            reports.append(self._write(model, options, target, vocabulary, context, path))
+            _collect()
+        del model, options  # the runners need their memory
+        _collect()
+        for index, path in enumerate(paths.values()):
+            found = measure_generation(path, measured, expected, replies)
+            reports[index] = self._judged(replace(reports[index], notes=notes), found)
         files = (self.folder / "config.json", *sorted(self.folder.glob("*.safetensors")))
         hashes = {"data": windows, "validation data": measured}
         about = Context(
@@ -137,14 +141,13 @@ class LanguageJob:
         self, source: LanguageModel, windows: Array, context: int
     ) -> tuple[ir.Model, tuple[str, ...]]:
         wanted = source.logits(tried := windows[0, : 4 * min(CHUNKS)])
-        model = source.capture()
-        return_freed_memory()
-        model = canonicalize(model)
+        model = canonicalize(source.capture())
         absorb_rotations(model, context)
-        return_freed_memory()
+        _collect()
         rotated = rotate_stream(model.graph)
         rotate_values(model.graph)
         equalize_gates(model, map(feed_of, windows[:2]))
+        _collect()
         if (level := sqnr(wanted, float_run(model)(feed_of(tried))[0])) < LEAST_SQNR:
             raise Edge8Error(
                 f"{self.folder}: the exported logits differ from the model's ({level:.1f} dB), so "
@@ -160,7 +163,7 @@ class LanguageJob:
         vocabulary: Vocabulary,
         context: int,
         path: Path,
-    ) -> tuple[Plan, int]:
+    ) -> FileReport:
         """A file holds more than its weights, and writing it shows how much."""
         limit = self.budget.max_flash or math.inf
         room, last = 0.98 * limit, None
@@ -168,30 +171,39 @@ class LanguageJob:
             plan, used = plan_within(model, options, room)
             plan = replace(plan, target=target, preprocessing={"context": context})
             if (size := write_bundle(plan, vocabulary, context, path)) <= limit or used == last:
-                return plan, size
+                return _described(path, plan, size)
             room, last = min(room, used) - (size - limit), used
 
-    def _report(
-        self, path: Path, plan: Plan, size: int, found: Generation, notes: tuple[str, ...]
-    ) -> FileReport:
-        assert plan.target
-        faults = judged_generation(self.budget, found, size)
-        kernels = {node: plan.choice(node).kernel for node in plan.model.graph}
-        narrow = [
-            WideLayer(module_of(n) or name_of(n), op_of(n), k.name)
-            for n, k in kernels.items()
-            if k.weights and k.weights.bits < 8
-        ]
-        return FileReport(
-            path.name,
-            plan.target.name,
+    def _judged(self, file: FileReport, found: Generation) -> FileReport:
+        faults = judged_generation(self.budget, found, file.size or 0)
+        return replace(
+            file,
             verdict=verdict(faults, self.budget),
             shortfalls=faults,
             runtime=found.speed.runtime,
-            size=size,
-            sha256=digest_files([path / "model.onnx" if path.is_dir() else path]),
-            not_int8=tuple(narrow),
-            notes=notes,
-            advice="Allow a larger --max-flash, or calibrate on more text with --effort thorough.",
             generation=found,
         )
+
+
+def _collect() -> None:
+    """A graph is a cycle, which holds its weights until it is collected."""
+    gc.collect()
+    return_freed_memory()
+
+
+def _described(path: Path, plan: Plan, size: int) -> FileReport:
+    assert plan.target
+    kernels = {node: plan.choice(node).kernel for node in plan.model.graph}
+    narrow = [
+        WideLayer(module_of(n) or name_of(n), op_of(n), k.name)
+        for n, k in kernels.items()
+        if k.weights and k.weights.bits < 8
+    ]
+    return FileReport(
+        path.name,
+        plan.target.name,
+        size=size,
+        sha256=digest_files([path / "model.onnx" if path.is_dir() else path]),
+        not_int8=tuple(narrow),
+        advice="Allow a larger --max-flash, or calibrate on more text with --effort thorough.",
+    )

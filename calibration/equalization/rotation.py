@@ -3,6 +3,7 @@
     table, layers -> stream -> norm · gain -> layers   =>   ·R -> stream -> norm -> Rᵀ · gain ·
 
 R keeps lengths and means, so a norm without its gain does not notice, and no result changes.
+The weights are changed in place.
 """
 
 from collections.abc import Iterable
@@ -15,7 +16,6 @@ from torch import Tensor
 from edge8.exporters.boundary import Array, Feed
 from edge8.exporters.graph.decoders import attentions, width_of
 from edge8.exporters.graph.evaluate import Evaluator
-from edge8.exporters.graph.layers import scale_inputs, scale_outputs
 from edge8.exporters.graph.nodes import (
     attributes,
     constant,
@@ -33,6 +33,9 @@ from edge8.exporters.ops.entry import Trait
 from edge8.exporters.ops.indexing import is_embedding
 from edge8.exporters.ops.layers import is_tied
 from edge8.exporters.ops.table import channel_axis, has
+
+# Marks the layer that applies the last norm's gain. Its entries are too unlike to be rounded.
+GAIN = "#gain"
 
 
 def rotation(width: int) -> Array:
@@ -52,7 +55,7 @@ def _passes(node: ir.Node) -> bool:
     if op_of(node) == "Mul":
         return (factor := constant_operand(node, 1)) is not None and factor.size == 1
     shapes = [value.shape for value in (node.inputs[0], node.outputs[0]) if value and value.shape]
-    moves = has(node, Trait.RESHAPES) or op_of(node) == "Identity"
+    moves = has(node, Trait.RESHAPES) or op_of(node) == "Slice"
     return moves and len(shapes) == 2 and shapes[0][-1] == shapes[1][-1]
 
 
@@ -84,8 +87,8 @@ def _is_linear(node: ir.Node | None) -> bool:
 
 
 def _times(node: ir.Node, position: int, product: Array) -> None:
-    """Every reader of the constant gets the new one."""
-    operand(node, position).const_value = ir.Tensor(product, name=name_of(node.inputs[position]))
+    """In place, for every reader. A second copy of the weights would double the memory."""
+    parameter(node, position)[...] = product
 
 
 def rotate_stream(graph: ir.Graph) -> bool:
@@ -111,7 +114,7 @@ def rotate_stream(graph: ir.Graph) -> bool:
             if is_tied(layer):  # the head keeps the table, and a small layer applies the gain
                 mix = [operand(layer), turn.T * gain @ turn, bias @ turn]
                 layer.replace_input_with(
-                    0, insert(layer, "Linear", mix, operand(layer), f"{name_of(layer)}#gain")
+                    0, insert(layer, "Linear", mix, operand(layer), name_of(layer) + GAIN)
                 )
             else:
                 set_constant(layer, 2, parameter(layer, 2) + parameter(layer, 1) @ bias)
@@ -157,7 +160,12 @@ def equalize_gates(model: ir.Model, feeds: Iterable[Feed]) -> None:
         writers = [
             x.producer() for x in node.inputs if x and constant(x) is None and sole_reader(x)
         ]
-        if reader and (writer := next(filter(_is_linear, writers), None)) and _is_linear(reader):
+        if (
+            reader
+            and (writer := next(filter(_is_linear, writers), None))
+            and _is_linear(reader)
+            and not (is_tied(writer) or is_tied(reader))
+        ):
             pairs[node.outputs[0]] = writer, reader
 
     def observe(value: ir.Value, x: Tensor) -> None:
@@ -168,9 +176,10 @@ def equalize_gates(model: ir.Model, feeds: Iterable[Feed]) -> None:
     evaluate = Evaluator(model)
     for feed in feeds if pairs else ():
         evaluate(feed, observe)
-    del evaluate  # which holds the weights as they were
+
     for value, (writer, reader) in pairs.items():
         power = sizes[value].numpy()
         factors = (power / power.mean() + 0.1) ** 0.25
-        scale_outputs(writer, 1 / factors, 0 * factors)
-        scale_inputs(reader, factors, 0 * factors)
+        _times(writer, 1, parameter(writer, 1) / factors[:, None])
+        set_constant(writer, 2, parameter(writer, 2) / factors)
+        _times(reader, 1, parameter(reader, 1) * factors)

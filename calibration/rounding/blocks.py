@@ -18,7 +18,7 @@ from edge8.exporters.plan.formats import Format
 REACHES = (0.95, 1.0, 1.05, 1.1, 1.15, 1.22, 1.3)
 # Runtimes hold a block's scale in 16 bits.
 SMALLEST_HALF = 2.0**-24
-ROWS_AT_ONCE = 2048
+ROWS_AT_ONCE = 4096
 
 
 def _limits(format: Format) -> tuple[int, int]:
@@ -45,6 +45,12 @@ def _scales(blocks: Tensor, importance: Tensor, format: Format) -> Tensor:
     return torch.cat(trials, -1).gather(-1, torch.cat(errors, -1).argmin(-1, True))[..., 0]
 
 
+def dequantized(matrix: Weights, rows: slice = slice(None)) -> Array:
+    codes = matrix.codes[rows]
+    steps = matrix.scales[rows].reshape(len(codes), -1, 1)
+    return np.asarray(codes.reshape(*steps.shape[:2], -1) * steps).reshape(codes.shape)
+
+
 def round_narrow(
     node: ir.Node,
     moments: Moments | None,
@@ -65,8 +71,7 @@ def round_narrow(
                 / torch.tensor(factor.T * factor).float()
             )
         rounded = round_blocks(weight, format, products, moments.count)
-        steps = rounded.scales.reshape(len(weight), -1)
-        errors = weight - rounded.codes * steps.repeat(weight.shape[1] // steps.shape[1], 1)
+        errors = weight - dequantized(rounded)
         by_group = errors.reshape(len(factor), -1, weight.shape[1])
         bias = bias + np.einsum("gok,gk->go", by_group, (moments.mean - shift) / factor).ravel()
     codes, scales = rounded.codes, rounded.scales
@@ -80,26 +85,30 @@ def round_blocks(
     weight: Array, format: Format, products: Tensor | None = None, count: int = 0
 ) -> Weights:
     """`products` are the mean products of the input's columns, over `count` rows."""
-    (rows, width), (low, high) = weight.shape, _limits(format)
+    width, (low, high) = weight.shape[1], _limits(format)
     block = format.block or width
     importance = torch.ones(width) if products is None else products.diagonal()
     importance = (importance + 0.1 * importance.mean()).reshape(-1, block)
-    parts = (
-        torch.tensor(weight[i : i + ROWS_AT_ONCE]).unflatten(1, (-1, block))
-        for i in range(0, rows, ROWS_AT_ONCE)
+    turns = (
+        None
+        if products is None
+        else feedback_of(products[None], np.ones((1, width), np.float32), count)
     )
-    scales = torch.cat([_scales(part, importance, format) for part in parts]).numpy()
-    steps, codes = np.ascontiguousarray(scales.T), np.empty((width, rows), np.int8)
 
-    def nearest(column: int, target: Array) -> Array:
-        step = steps[column // block]
-        codes[column] = code = np.minimum(np.maximum(np.rint(target / step), low), high)
-        return np.asarray(code * step)
+    def round_rows(rows: Array) -> tuple[Array, Array]:
+        scales = _scales(torch.tensor(rows).unflatten(1, (-1, block)), importance, format).numpy()
+        steps, codes = np.ascontiguousarray(scales.T), np.empty(rows.shape[::-1], np.int8)
 
-    if products is None:
-        for column, values in enumerate(weight.T):
-            nearest(column, values)
-    else:
-        order, feedback = feedback_of(products[None], np.ones((1, width), np.float32), count)
-        round_in_turn(np.ascontiguousarray(weight.T)[:, None], order, feedback, nearest)
-    return Weights(np.ascontiguousarray(codes.T), scales if format.block else scales[:, 0])
+        def nearest(column: int, target: Array) -> Array:
+            step = steps[column // block]
+            codes[column] = code = np.minimum(np.maximum(np.rint(target / step), low), high)
+            return np.asarray(code * step)
+
+        if turns is None:
+            return np.rint(rows / scales.repeat(block, 1)).clip(low, high).astype(np.int8), scales
+        round_in_turn(np.ascontiguousarray(rows.T)[:, None], *turns, nearest)
+        return np.ascontiguousarray(codes.T), scales
+
+    parts = (round_rows(weight[i : i + ROWS_AT_ONCE]) for i in range(0, len(weight), ROWS_AT_ONCE))
+    codes, scales = map(np.concatenate, zip(*parts, strict=True))
+    return Weights(codes, scales if format.block else scales[:, 0])

@@ -1,8 +1,7 @@
-"""A language model's bundle on its own runner. Run as a program, it times one."""
+"""A language model's bundle on its own runner."""
 
 import io
 import json
-import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -16,9 +15,6 @@ import numpy as np
 
 from edge8.exporters.errors import Edge8Error, blamed_on
 from edge8.exporters.runtimes.quiet import quiet
-
-# Speeds are for a prompt of so many tokens and as many more, or what the context holds.
-TIMED_TOKENS = 128
 
 
 def require(module: str) -> Any:
@@ -53,8 +49,11 @@ class Generator(ABC):
         """The likeliest tokens, in pieces of text."""
 
     @abstractmethod
-    def speeds(self, count: int) -> tuple[float, float]:
+    def speeds(self, count: int, rounds: int) -> list[tuple[float, float]]:
         """Tokens a second, to prefill `count` and to decode as many."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of what `logits` needed."""
 
     def room(self, needed: int) -> int:
         if needed >= self.context:
@@ -102,7 +101,10 @@ class Genai(Generator):
                 return
             yield stream.decode(token)
 
-    def speeds(self, count: int) -> tuple[float, float]:
+    def speeds(self, count: int, rounds: int) -> list[tuple[float, float]]:
+        return [self._speeds(count) for _ in range(rounds)]
+
+    def _speeds(self, count: int) -> tuple[float, float]:
         tokens, start = np.arange(2 * count) % 8 + 8, time.perf_counter()
         generator, middle = self._started(tokens[:count]), time.perf_counter()
         for token in tokens[count:]:
@@ -181,6 +183,10 @@ class LiteRtLm(Generator):
             if end > prefix:
                 yield outputs["logits"].read(words, np.float32)
 
+    def close(self) -> None:
+        with quiet():
+            vars(self).pop("_model", None)
+
     def reply(self, prompt: str, most: int | None = None) -> Iterator[str]:
         with quiet():
             engine = self.api.Engine(str(self.path), self.backend, cache_dir=":nocache")
@@ -192,21 +198,9 @@ class LiteRtLm(Generator):
             ):
                 yield "".join(part.get("text", "") for part in piece.get("content", ()))
 
-    def speeds(self, count: int) -> tuple[float, float]:
+    def speeds(self, count: int, rounds: int) -> list[tuple[float, float]]:
         with self.api.Benchmark(
             str(self.path), self.backend, count, count, cache_dir=":nocache"
         ) as timer:
-            runs = [timer.run() for _ in range(2)]  # an engine's first prefill is slow
-        return runs[1].last_prefill_tokens_per_second, runs[1].last_decode_tokens_per_second
-
-
-if __name__ == "__main__":
-    import resource
-
-    timed = open_bundle(Path(sys.argv[1]), int(sys.argv[2]))
-    length = min(TIMED_TOKENS, timed.context // 2)
-    best = np.max([timed.speeds(length) for _ in range(1 + isinstance(timed, Genai))], 0)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
-    print("\n" + json.dumps([timed.runtime, length, *best.tolist(), peak]))
+            runs = [timer.run() for _ in range(rounds)]
+        return [(r.last_prefill_tokens_per_second, r.last_decode_tokens_per_second) for r in runs]

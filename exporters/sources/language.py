@@ -139,9 +139,11 @@ class LanguageModel:
             length = torch.export.Dim.AUTO
             example = tuple(map(torch.tensor, feed_of(np.zeros(5)).values()))
             try:
-                model = export_graph(decoder, example, ({1: length}, {0: length}))
+                model = export_graph(decoder, example, ({1: length}, {0: length}), copy=False)
             finally:
                 library("transformers").AttentionInterface.register(DOMAIN, attend)
+            for weight in decoder.parameters():  # torch's caches would keep them
+                weight.data = torch.empty(0)
             name_boundary(model, [TOKENS, POSITIONS], [LOGITS])
             standardize(model)
             if not attentions(model.graph):

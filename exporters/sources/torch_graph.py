@@ -8,6 +8,7 @@ from contextlib import contextmanager, redirect_stderr
 from io import StringIO
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import torch
 
@@ -30,6 +31,7 @@ def export_graph(
     model: torch.nn.Module | torch.export.ExportedProgram,
     arguments: tuple[torch.Tensor, ...] = (),
     dynamic_shapes: Any = None,
+    copy: bool = True,
 ) -> ir.Model:
     with _quick_and_quiet():
         graph = export_unoptimized(model, arguments, dynamic_shapes)
@@ -37,7 +39,10 @@ def export_graph(
     pin_nearest_rows(graph.graph)
     _widen_indices(graph.graph)
     # The exported tensors share memory with the module, which its user may go on training.
-    map_tensors(graph, lambda tensor: ir.Tensor(tensor.numpy().copy(), name=tensor.name))
+    map_tensors(
+        graph,
+        lambda tensor: ir.Tensor(np.array(tensor.numpy(), copy=copy or None), name=tensor.name),
+    )
     return graph
 
 

@@ -62,6 +62,7 @@ def test_each_family_is_right_to_the_end_of_its_context(family, tmp_path):
     tokens = np.array(tokenizer(" ".join(TEXT[:20])).input_ids[:96], np.int32)
     for name in ("net.onnxruntime", "net.litert.litertlm"):
         assert divergence(model, tmp_path / "out" / name, tokens).max() < 0.02
+    assert bool(result.report.files[0].notes) == (family != "Gemma2")  # whose norms forbid rotation
     if family == "Llama":
         replies = result.report.files[1].generation.continuations
         assert any(said.file[:4] == said.reference[:4] != "" for said in replies)
