@@ -4,7 +4,6 @@ Activations are rounded as the file runs, token by token, so only the weights ne
 layer's cost is the KL divergence that its rounding adds, to second order.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,6 +17,7 @@ from edge8.calibration.equalization.rotation import GAIN
 from edge8.calibration.resources import return_freed_memory
 from edge8.calibration.rounding.blocks import ROWS_AT_ONCE, dequantized, round_blocks
 from edge8.exporters.boundary import Array, Feed
+from edge8.exporters.graph.decoders import POSITIONS, width_of
 from edge8.exporters.graph.evaluate import Evaluator, as_tensor
 from edge8.exporters.graph.nodes import name_of, op_of, operand, parameter
 from edge8.exporters.graph.program import Program
@@ -67,28 +67,33 @@ def gradients_of(evaluate: Evaluator, feeds: Sequence[Feed], seed: int) -> dict[
         {n.outputs[0]: n for n in _weighted(evaluate.model.graph)},
         torch.Generator().manual_seed(seed),
     )
-    tokens, channels = defaultdict(list), dict[ir.Node, Tensor]()
+    # Made beforehand, for small tensors among the large ones keep the heap from shrinking.
+    shape = len(feeds), feeds[0][POSITIONS].size
+    found = {n: Gradients(torch.zeros(shape), torch.zeros(width_of(y))) for y, n in nodes.items()}
 
     def observe(value: ir.Value, x: Tensor) -> Tensor:
         def note(gradient: Tensor) -> None:
             energy = gradient.flatten(0, -2).square()
-            tokens[nodes[value]].append(energy.sum(1).cpu())
-            channels[nodes[value]] = channels.get(nodes[value], 0) + energy.sum(0).cpu()
+            found[nodes[value]].tokens[index] = energy.sum(1).cpu()
+            found[nodes[value]].channels.add_(energy.sum(0).cpu())
 
         if value in nodes:
             (x := x if x.requires_grad else x.detach().requires_grad_()).register_hook(note)
         return x
 
-    for feed in track(feeds, "Weighing the layers", len(feeds)):
+    for index, feed in enumerate(track(feeds, "Weighing the layers", len(feeds))):  # noqa: B007
         with torch.enable_grad():
             (logits,) = evaluate(feed, observe)
         roots = logits.detach().softmax(-1).sqrt_()
         signs = torch.randint(2, roots.shape[-1:], generator=random) * 2.0 - 1
-        pushes = (
-            torch.stack([signs.roll(i) for i in range(roots.shape[1])]).to(roots.device) * roots
-        )
-        logits.backward(pushes.sub_(roots.square() * pushes.sum(-1, True)))
-    return {node: Gradients(torch.cat(tokens[node]), channels[node]) for node in channels}
+        rolled = torch.cat([signs, signs]).to(roots.device).unfold(0, len(signs), 1)
+        pushes = rolled[: roots.shape[1]] * roots
+        pushes -= roots.square_().mul_(pushes.sum(-1, True))
+        del roots
+        logits.backward(pushes)
+        del logits, pushes
+        return_freed_memory()
+    return found
 
 
 @torch.no_grad()
@@ -155,7 +160,7 @@ def round_layers(
         layers = [node for node in x.consumers() if _is_rounded(node)]
         count = sum(part[..., 0].numel() for part in parts)
         shares = [
-            gradients[n].tokens / gradients[n].tokens.mean().clamp(min=1e-30)
+            gradients[n].tokens.flatten() / gradients[n].tokens.mean().clamp(min=1e-30)
             for n in layers
             if n in gradients
         ]
@@ -167,6 +172,7 @@ def round_layers(
             rows = part.flatten(0, -2) * own[:, None]
             products.addmm_(rows.T, rows)
         products = products.cpu()
+        return_freed_memory()
         for node in layers:
             weight, options = parameter(node, 1), found.setdefault(name_of(node.inputs[1]), [])
             for format in formats(weight.shape[1]) if not options else ():

@@ -246,6 +246,9 @@ def look_inside(
         for one in track(candidates, "Tracing error", len(candidates)) if candidates else ():
             return_freed_memory()
             assert one.found.fidelity
+            if one.file.vast and (one.found.ok or one.found.verdict == "unproven"):
+                one.caveat("Its tensors are vast, so error is traced only if the file falls short.")
+                continue
             if reference.session.random:
                 one.caveat("Error is not traced along a network that draws random numbers.")
                 continue

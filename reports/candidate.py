@@ -45,6 +45,7 @@ class Written:
     frontier: tuple[FrontierPoint, ...] = ()
     advice: str | None = None
     device_outputs: DeviceOutputs | None = None
+    vast: bool = False  # whether a sample's tensors are too large to hold all at once
 
 
 @dataclass(eq=False)

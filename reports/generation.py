@@ -81,6 +81,7 @@ def measure_generation(
     kl, same, before, after = np.array(rows, float).T
     if not np.isfinite(kl).all():
         raise Edge8Error(f"{path.name} gives logits that are NaN or infinite.")
+    del steps
     generator.close()
     runs = np.arange(len(kl)) // RUN
     said = [

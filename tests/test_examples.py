@@ -74,3 +74,25 @@ def test_hugging_face_encoder(tmp_path):
     tokens = tokenizer(["e d g e", "i n t"], padding="max_length", max_length=16)
     feed = {key: np.array(tokens[key]) for key in ("input_ids", "attention_mask")}
     check(result, tmp_path / "out", script["SentenceEncoder"](encoder), feed, 25)
+
+
+@pytest.mark.networks
+def test_whisper_decoder_gives_the_models_own_logits():
+    transformers = pytest.importorskip("transformers")
+    sizes = {
+        f"{side}_{key}": 2
+        for side in ("encoder", "decoder")
+        for key in ("layers", "attention_heads")
+    }
+    whisper = transformers.WhisperForConditionalGeneration(
+        transformers.WhisperConfig(d_model=16, init_std=0.3, **sizes)
+    ).eval()
+    decoder, sound, tokens = (
+        example("whisper_speech")["Decoder"](whisper),
+        torch.randn(1, 9, 16),
+        torch.tensor([[5, 900, 7]]),
+    )
+    with torch.no_grad():
+        expected = whisper(encoder_outputs=(sound,), decoder_input_ids=tokens).logits[0]
+        found = [decoder(tokens[:, i], torch.tensor([i]), sound)["logits"][0] for i in range(3)]
+    assert sqnr(expected, torch.stack(found)) > 80

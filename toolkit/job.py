@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory, mkdtemp
 from weakref import WeakKeyDictionary
 
 from edge8.calibration.pipeline import Alternative, Goal, Pipeline
+from edge8.calibration.statistics.probe import MOST_ELEMENTS
 from edge8.deployment import Hardware
 from edge8.exporters.plan.plan import Plan
 from edge8.exporters.runtimes.open import open_file
@@ -64,7 +65,13 @@ class Job:
         outcome, advice = tried(plan), None
         if any(flaws(outcome.fidelity)) or any(collapses(outcome.fidelity)):
             advice = _advice(pipeline, target, tried, bool(limited))
-        return replace(file, path=path, frontier=tuple(_frontier(outcome, others)), advice=advice)
+        return replace(
+            file,
+            path=path,
+            frontier=tuple(_frontier(outcome, others)),
+            advice=advice,
+            vast=sum(pipeline.statistics.sizes.values()) > MOST_ELEMENTS,
+        )
 
     def _fits(self, file: Written) -> bool:
         used, budget = memory_of(file.vela or open_file(file.path), file.plan), self.trial.budget

@@ -9,6 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from edge8.calibration.data.stored import Spool
@@ -22,7 +23,7 @@ from edge8.exporters.errors import Edge8Error
 from edge8.exporters.graph.canonical import canonicalize
 from edge8.exporters.graph.checking import LEAST_SQNR, float_run, sqnr
 from edge8.exporters.graph.decoders import CHUNKS, absorb_rotations, feed_of
-from edge8.exporters.graph.nodes import module_of, name_of, op_of
+from edge8.exporters.graph.nodes import module_of, name_of, op_of, shape_of
 from edge8.exporters.plan.plan import Plan
 from edge8.exporters.runtimes.generators import require
 from edge8.exporters.sources.folder import stem_of
@@ -84,6 +85,12 @@ class LanguageJob:
         model, notes = self._graph(source, as_chats(windows, vocabulary), context)
         feeds = [*map(feed_of, as_chats(windows, vocabulary))]
         options = round_layers(model, feeds, widths, self.seed, self.device)
+        for name in options:  # only the codes are written
+            value = model.graph.initializers[name]
+            value.const_value = ir.Tensor(
+                np.broadcast_to(np.float32(0), shape_of(value)), name=name
+            )
+        _collect()
         scratch, stem = TemporaryDirectory(prefix="edge8-"), stem_of(self.folder)
         paths, reports = {}, []
         for target in self.targets:

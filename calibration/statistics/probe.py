@@ -8,13 +8,14 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from edge8.calibration.resources import ahead, one_thread
+from edge8.calibration.resources import ahead, one_thread, return_freed_memory
 from edge8.calibration.statistics.focus import Focus
 from edge8.calibration.statistics.signal import Signal, column_axis, real_positions
 from edge8.exporters.boundary import Feed
@@ -32,6 +33,8 @@ ELEMENTS_OF_A_CALL = 30_000
 # A direction is signs, which vary least, with a jitter that keeps two equal values' gradients
 # from cancelling. The two weights give it a variance of 1.
 SIGN_WEIGHT, JITTER = 0.92, 0.1
+# With more elements than this in a batch's tensors, memory holds only one batch at a time.
+MOST_ELEMENTS = 100_000_000
 # So many batches show the spread of a wide output.
 FEWEST_BATCHES = 4
 # An op that runs on ONNX Runtime alone is taken to magnify an error so many times.
@@ -81,6 +84,7 @@ class Probe:
         count, mass = 0, 0.0
         with one_thread():
             for count, feed in enumerate(batches, 1):
+                tensors: Tensors = {}  # the last batch's are let go first
                 tensors, ends = self._forward(feed)
                 for part in filter(is_live, (part for end in ends for part in _parts(end))):
                     signals[part].add_batch(tensors[part].detach().cpu().numpy(), feed)
@@ -103,13 +107,36 @@ class Probe:
         self.work = weights + elements + ELEMENTS_OF_A_CALL * len(tensors)
         # Where weights outweigh tensors, running the model is the slow part, and a batch is small.
         self._ahead = 2 if weights > elements and not state else 1
+        self._in_turn = elements > MOST_ELEMENTS and not state
 
     def sweep(self, batches: Iterable[Feed], visit: Callable[[Reading], None]) -> None:
         """Visit each value of each batch, in order, while the model runs on the next batch."""
+        if self._in_turn:
+            for batch in enumerate(batches):
+                self._visit_in_turn(batch, visit)
+                return_freed_memory()
+            return
         with ahead(self._read, enumerate(batches), self._ahead) as probed:
             for readings in probed:
                 while readings:  # each is let go once it is seen
                     visit(readings.pop())
+
+    def _visit_in_turn(self, batch: tuple[int, Feed], visit: Callable[[Reading], None]) -> None:
+        """Each gradient is seen as it is found, and so is never held beside the others."""
+        live, plain, terms = self._projected(*batch)
+        unseen = set(live)
+
+        def see(value: ir.Value, gradient: Tensor) -> None:
+            unseen.remove(value)
+            visit(Reading(value, plain[value], gradient, batch[0], _source(value, plain)))
+
+        hooks = [x.register_hook(partial(see, value)) for value, x in live.items()]
+        if terms:
+            torch.autograd.backward(terms)
+        for value in [value for value in live if value in unseen]:
+            see(value, torch.zeros_like(plain[value]))
+        for hook in hooks:
+            hook.remove()
 
     def reaching_outputs(self, feed: Feed) -> set[ir.Value]:
         """The values to which the outputs' own gradient flows back."""
@@ -118,8 +145,8 @@ class Probe:
         gradients = torch.autograd.grad(terms, [*live.values()], allow_unused=True) if terms else ()
         return {value for value, g in zip(live, gradients, strict=False) if g is not None}
 
-    def _read(self, batch: tuple[int, Feed]) -> list[Reading]:
-        index, feed = batch
+    def _projected(self, index: int, feed: Feed) -> tuple[Tensors, Tensors, list[Tensor]]:
+        """The tensors that have gradients, all the tensors without them, and what to derive."""
         tensors, ends = self._forward(feed)
         plain = {value: x.detach() for value, x in tensors.items()}
         live = {value: x for value, x in tensors.items() if value in self._live}
@@ -132,6 +159,10 @@ class Probe:
             felt = self._felt(tensors)[0]
             draws = felt.new_tensor(random.standard_normal(felt.shape, np.float32))
             terms.append(self._felt_weight * (felt * _as_direction(draws)).sum())
+        return live, plain, terms
+
+    def _read(self, batch: tuple[int, Feed]) -> list[Reading]:
+        index, (live, plain, terms) = batch[0], self._projected(*batch)
         gradients = (
             torch.autograd.grad(terms, [*live.values()], materialize_grads=True)
             if terms

@@ -140,10 +140,7 @@ class LiteRtLm(Generator):
     def _model(self) -> tuple[Any, dict[str, Any], bytes]:
         """One buffer is both a cache's input and its output, so it is updated in place."""
         content = self.content.tobytes()
-        with quiet():
-            model = import_module("ai_edge_litert.compiled_model").CompiledModel.from_buffer(
-                content
-            )
+        model = import_module("ai_edge_litert.compiled_model").CompiledModel.from_buffer(content)
         signatures = model.get_signature_list()
         names = [name for name in signatures["decode"]["inputs"] if name.startswith("kv_cache")]
         caches = {name: model.create_input_buffer_by_name("decode", name) for name in names}
@@ -165,7 +162,8 @@ class LiteRtLm(Generator):
         return model, buffers, content
 
     def logits(self, tokens: Any, prefix: int) -> Iterator[Any]:
-        model, buffers, _ = self._model
+        with quiet():
+            model, buffers, _ = self._model
         words = model.get_output_tensor_details("decode")["logits"]["shape"][-1]
         for end in range(prefix, len(tokens) + 1):
             key, positions = (

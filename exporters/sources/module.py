@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from edge8.exporters.boundary import Array, Feed, State, without_batch
 from edge8.exporters.errors import Edge8Error, blamed_on
-from edge8.exporters.sources.buffers import changing_buffers
+from edge8.exporters.sources.buffers import changing_buffers, idle_states
 from edge8.exporters.sources.limits import ALREADY_QUANTIZED, check_tensor_size
 from edge8.exporters.sources.source import Captured, Forward, Source
 from edge8.exporters.sources.standard import captured, standardize
@@ -73,18 +73,27 @@ def open_module(module: nn.Module, name: str | None = None, files: tuple[Path, .
         _strip_wrapper(model)
         return model
 
-    def find_state(example: Feed) -> State:
+    def find_state(example: Feed, idle: Sequence[str]) -> State:
         buffers.clear()
         # Silence would leave a past of zeros as it is.
         tensors = [torch.tensor(x + (x.dtype.kind == "f")) for x in example.values()]
         with suppress(Exception), _evaluating(module):  # the export says what is wrong
             paths = changing_buffers(module, lambda: _Flat(module, list(example), {})(*tensors))
-            buffers.update({path.replace(".", "_"): path for path in paths})
+            buffers.update(
+                {
+                    path.replace(".", "_"): path
+                    for path in paths
+                    if path.replace(".", "_") not in idle
+                }
+            )
         initial = {key: to_array(module.get_buffer(path)) for key, path in buffers.items()}
         return State(tuple((key, f"{key}_out") for key in buffers), initial)
 
-    def capture(examples: Sequence[Feed]) -> Captured:
-        state = find_state({key: x[:1] if x.ndim else x for key, x in examples[0].items()})
+    def capture(given: Sequence[Feed], idle: Sequence[str] = ()) -> Captured:
+        examples, state = (
+            given,
+            find_state({key: x[:1] if x.ndim else x for key, x in given[0].items()}, idle),
+        )
         if state.pairs:
             examples = [
                 {key: x[:1] if x.ndim else x for key, x in feed.items()} | state.initial
@@ -114,6 +123,8 @@ def open_module(module: nn.Module, name: str | None = None, files: tuple[Path, .
                 if free_batch:
                     continue
                 raise
+            if unused := idle_states(model.graph, state.pairs) if state.pairs else ():
+                return capture(given, [*idle, *unused])
             if not any(varying.values()) or _generalizes(model, varying, batches, run):
                 return replace(captured(model, stem, run_given), state=state)
             if not free_batch:

@@ -85,6 +85,7 @@ class Causal(nn.Module):
         self.calls = nn.Buffer(torch.zeros(1))
 
     def forward(self, x):
+        self.calls += 1
         both = torch.cat([self.past, x], 3)
         self.past.copy_(both[..., 1:])
         return self.layer(both)
@@ -99,6 +100,20 @@ def test_a_buffer_becomes_a_state_that_starts_at_its_value(tmp_path):
     for path in (*result.files.values(), tmp_path / "float.tflite"):
         start = np.float32(open_file(path).metadata.initial_state["past"])
         assert sqnr(expected, fed_back(path, fresh, start)) > 30
+
+
+def test_a_past_that_the_first_frame_ignores_is_a_state_too(tmp_path):
+    class Delayed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.last = nn.Buffer(torch.zeros(1, 4))
+
+        def forward(self, x, step):
+            y, self.last = x + step * self.last, x
+            return y
+
+    edge8.export(Delayed(), tmp_path / "net.onnx", {"x": normal(5, 4), "step": np.arange(5)})
+    assert open_file(tmp_path / "net.onnx").metadata.state == (("last", "last_out"),)
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
