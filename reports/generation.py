@@ -1,8 +1,5 @@
 """Measures a language model's bundle against the float model, through its cache."""
 
-import json
-import subprocess
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,22 +12,12 @@ from edge8.exporters.errors import Edge8Error
 from edge8.exporters.progress import track
 from edge8.exporters.runtimes import generators
 from edge8.reports.metrics.intervals import Estimate, percent
+from edge8.reports.profiling.bundles import Throughput, throughput
 from edge8.reports.tasks.metric import by_folds
 
 PREFIX, REPLY_TOKENS = 16, 32
 # Tokens this close together are not independent.
 RUN = 16
-
-
-@dataclass(frozen=True)
-class Throughput:
-    """Tokens a second, for a prompt of so many `tokens` and as many more; and peak bytes."""
-
-    runtime: str
-    tokens: int
-    prefill: float
-    decode: float
-    memory: int
 
 
 @dataclass(frozen=True)
@@ -51,16 +38,6 @@ class Generation:
     float_perplexity: float
     speed: Throughput
     continuations: tuple[Continuation, ...]
-
-
-def throughput(path: Path, threads: int = 1) -> Throughput:
-    """In a process of its own, whose peak memory is then the runner's."""
-    command = [sys.executable, "-m", "edge8.reports.profiling.decoding", str(path), str(threads)]
-    done = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
-    if done.returncode:
-        cause = (done.stderr.strip().splitlines() or [f"status {done.returncode}"])[-1]
-        raise Edge8Error(f"{path.name} cannot be timed: {cause.rpartition('Edge8Error: ')[2]}")
-    return Throughput(*json.loads(done.stdout.splitlines()[-1]))
 
 
 def measure_generation(

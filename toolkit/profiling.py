@@ -3,36 +3,18 @@
 import json
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.runtimes.generators import is_bundle
 from edge8.exporters.runtimes.session import Settings
 from edge8.output import PathLike, check_writable, staged
-from edge8.reports.generation import Throughput, throughput
+from edge8.reports.profiling.bundles import Throughputs, throughput
 from edge8.reports.profiling.devices import find_device, profile_files
 from edge8.reports.profiling.results import Profile
-from edge8.reports.render.summary import throughput_figures
-from edge8.reports.render.terminal import aligned
 
 FILE_NAME = "profile.json"
-
-
-@dataclass(frozen=True)
-class Throughputs:
-    """By bundle."""
-
-    bundles: Mapping[str, Throughput]
-    threads: int
-
-    def __str__(self) -> str:
-        columns = {name: [*throughput_figures(speed)] for name, speed in self.bundles.items()}
-        head = ["", *(figure.label for figure in next(iter(columns.values())))]
-        rows = [
-            [Path(name).name, *(figure.value for figure in own)] for name, own in columns.items()
-        ]
-        return "\n".join(aligned([head, *rows]))
 
 
 def profile(

@@ -61,13 +61,6 @@ def _check_ops(program: torch.export.ExportedProgram) -> None:
     for node in program.graph.nodes:
         if (names := argument_names(node.target)) is None:
             continue
-        changed = program.graph_signature.inputs_to_buffers.get(str(next(iter(node.args), "")))
-        if (
-            changed and re.search(r"[a-z]_\.", str(node.target))
-        ) or program.graph_signature.buffers_to_mutate:
-            raise Edge8Error(
-                "it changes a buffer as it runs. Give the module, whose buffer becomes a state."
-            )
         if "quantize" in str(node.target):
             raise Edge8Error(ALREADY_QUANTIZED.format(f"it calls {node.target}"))
         given = {**dict(zip(names, node.args, strict=False)), **node.kwargs}
@@ -77,6 +70,14 @@ def _check_ops(program: torch.export.ExportedProgram) -> None:
                 f"it was exported in training mode ({node.target}). Call model.eval() before "
                 "torch.export.export."
             )
+    signature = program.graph_signature
+    in_place = (node for node in program.graph.nodes if re.search(r"[a-z]_\.", str(node.target)))
+    if signature.buffers_to_mutate or any(
+        str(next(iter(node.args), "")) in signature.inputs_to_buffers for node in in_place
+    ):
+        raise Edge8Error(
+            "it changes a buffer as it runs. Give the module, whose buffer becomes a state."
+        )
 
 
 def _output_names(program: torch.export.ExportedProgram) -> list[str]:

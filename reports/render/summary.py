@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from edge8.reports.diagnosis.record import Finding
-from edge8.reports.generation import Throughput
 from edge8.reports.metrics.budget import flag
 from edge8.reports.metrics.intervals import EXACT_DB, Estimate
 from edge8.reports.metrics.verdict import COLLAPSE, POOR, UNPROVEN, grows
@@ -165,19 +164,15 @@ def speed_figures(speed: Speed | None, prefix: str = "") -> Iterator[Figure]:
         yield Figure(f"{prefix}speed-up", f"{speed.speedup.value:.2f}×", span(speed.speedup, ".2f"))
 
 
-def throughput_figures(speed: Throughput) -> Iterator[Figure]:
-    yield Figure("prefill", f"{speed.prefill:,.0f} tokens/s", f"of {speed.tokens}")
-    yield Figure("decode", f"{speed.decode:,.1f} tokens/s")
-    yield Figure("peak memory", size(speed.memory))
-
-
 def figures(report: Results, file: FileReport) -> Iterator[Figure]:
     yield from accuracy_figures(report, file)
     if text := file.generation:
         yield Figure("KL", f"{text.kl.value:.4f}", span(text.kl, ".4f"))
         yield from score_figures(Score("agreement", text.agreement))
         yield Figure("perplexity", f"{text.perplexity:.2f}", f"float {text.float_perplexity:.2f}")
-        yield from throughput_figures(text.speed)
+        yield Figure("prefill", f"{text.speed.prefill:,.0f} tokens/s", f"of {text.speed.tokens}")
+        yield Figure("decode", f"{text.speed.decode:,.1f} tokens/s")
+        yield Figure("peak memory", size(text.speed.memory))
     yield from speed_figures(file.speed)
     yield from speed_figures(file.device, "device ")
     if there := file.device_outputs:

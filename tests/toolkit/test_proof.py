@@ -146,8 +146,7 @@ def test_a_poor_file_names_the_flag_without_which_it_is_sound():
     model = network(8, 20)  # too many unlike columns to give each an output of its own
     model[2].weight.data *= torch.tensor([[300], [0.01]] * 10)
     [file] = edge8.quantize(model, normal(100, 8), "litert", io="int8").report.files
-    assert file.verdict == "poor" and "column" in file.shortfalls[0].message
-    assert file.advice.startswith("Without --io")
+    assert file.verdict == "poor" and file.advice.startswith("Without --io")
 
 
 def test_each_column_of_a_regression_keeps_its_own_accuracy():

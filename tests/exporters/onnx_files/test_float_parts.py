@@ -49,6 +49,11 @@ def test_it_stays_in_float_between_int8_layers(op, tmp_path):
     assert [placed.op for placed in runner.placement() if placed.kernel == "integer"].count(
         "QGemm"
     ) >= 1
+    if op == "If":  # the one of them that TFLite takes
+        result = quantized(source, x, "litert")
+        lite = open_file(result.files["litert"])
+        assert sqnr(open_file(source).run({"x": x})[0], lite.run({"x": x})[0]) > 27
+        return
     with pytest.raises(Edge8Error, match=rf"(?s){op} '.*--target onnxruntime"):
         quantized(source, x, "litert")
 

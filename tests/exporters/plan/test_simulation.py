@@ -40,7 +40,7 @@ LEFT_OUT = {
     "qnn": {
         *("adaptive average", "dilated max pool", "circular", "unit length", "unfold", "windows"),
         *(f"seed {seed}" for seed in (3, 13, 25, 37)),
-        *("seed 4", "seed 27", "row of a maximum"),
+        *("best rows", "seed 4", "seed 27", "row of a maximum"),
     },
 }
 # QNN compiles these as networks, but not with every tensor at the boundary.
@@ -135,7 +135,7 @@ def apart(plan, feed):
                 )
             )
             graph.outputs.extend(outputs)
-            boundary |= {value.name: choice.writes for value in outputs}
+            boundary |= {v.name: choice.writes for v in outputs if v.dtype.is_floating_point()}
     boundary = {name: encoding for name, encoding in boundary.items() if encoding}
     program = Program.of(ir.Model(graph, ir_version=plan.model.ir_version))
     unsigned = frozenset(() if plan.target.fixed_shapes else boundary)

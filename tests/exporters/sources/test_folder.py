@@ -44,14 +44,11 @@ def test_a_timm_folder(tmp_path):
     small = {"input_size": (3, 32, 32), "crop_pct": 1.0, "interpolation": "bilinear"}
     model = timm.create_model("test_resnet", num_classes=10, pretrained_cfg_overlay=small).eval()
     timm.models.save_for_hf(model, tmp_path / "net", safe_serialization=True)
-    result, x = edge8.quantize(tmp_path / "net", pictures(tmp_path), "litert"), normal(8, 3, 32, 32)
+    result = edge8.quantize(tmp_path / "net", pictures(tmp_path), "litert")
     assert result.report.context.preprocessing["crop"] == [32, 32]
-    assert (
-        sqnr(
-            model(torch.from_numpy(x)).detach(), open_file(result.files["litert"]).run({"x": x})[0]
-        )
-        > 20
-    )
+    prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    x = torch.stack([prepare(Image.open(path)) for path in (tmp_path / "photos").iterdir()])
+    assert sqnr(model(x).detach(), open_file(result.files["litert"]).run({"x": x.numpy()})[0]) > 25
 
 
 @pytest.mark.networks

@@ -237,7 +237,7 @@ def test_a_huge_tensor_is_refused_under_a_memory_cap_without_torch(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("none.onnx", "does not exist"), ("w.pth", "--weights"), ("m.h5", "not a kind of model")],
+    [("none.onnx", "does not exist"), ("w.pth", "--weights"), ("m.h5", "float .tflite")],
 )
 def test_what_is_not_a_model(tmp_path, name, message):
     (tmp_path / "w.pth").touch()
