@@ -75,7 +75,8 @@ class Trial:
         runner, budget = open_file(path, like=self.reference), self.budget
         samples = fitting(self.reference, runner, self.samples)
         if runner.session.emulated:
-            samples = samples.spread(max(int(EMULATED_WORK / self.work), FEWEST_SAMPLES))
+            fewest = FEWEST_SAMPLES * (SPARSE if self.task and self.task.decisive else 1)
+            samples = samples.spread(max(int(EMULATED_WORK / self.work), fewest))
         limits = budget.accuracy_limits
         plain, stressed = (
             Tally(self.reference.outputs, samples, self.parts, self.task) for _ in range(2)
