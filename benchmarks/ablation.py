@@ -13,11 +13,11 @@ from pathlib import Path
 
 from edge8.calibration.data.read import Samples, read_samples
 from edge8.calibration.pipeline import EFFORTS, calibrate
-from edge8.calibration.precision.frontier import Assignment, Frontier
+from edge8.calibration.precision.cost_model import CostModel
+from edge8.calibration.precision.frontier import Assignment, Chooser, Frontier
 from edge8.calibration.precision.planner import Ports, make_plan
 from edge8.calibration.statistics.gather import Statistics, Variant
 from edge8.calibration.statistics.histogram import Histogram
-from edge8.calibration.training.refine import refine
 from edge8.exporters.graph.canonical import canonicalize
 from edge8.exporters.plan.plan import Plan
 from edge8.exporters.plan.rewrites.finish import finish
@@ -29,7 +29,7 @@ from edge8.reports.metrics.tally import measure
 
 
 def choose(statistics: Statistics, only_int8: bool = False) -> Assignment:
-    return Frontier(statistics, LITERT, only_int8=only_int8).default
+    return Frontier(Chooser(CostModel(statistics, LITERT), only_int8=only_int8)).default
 
 
 def with_min_max_ranges(statistics: Statistics) -> Statistics:
@@ -59,15 +59,15 @@ def steps(statistics: Statistics, samples: Samples) -> Iterator[tuple[str, Plan,
     unequalized, nearest = replace(statistics, equalizations=()), replace(statistics, moments={})
     narrow, default = choose(unequalized, only_int8=True), choose(statistics)
     # The same time as the default, so that the row after it shows what equalization alone adds.
-    frontier = Frontier(unequalized, LITERT)
+    frontier = Frontier(Chooser(CostModel(unequalized, LITERT)))
     widened = min(frontier, key=lambda assignment: abs(assignment.time - default.time))
     yield row("all int8, min-max ranges", with_min_max_ranges(nearest), narrow)
     yield row("+ sensitivity-weighted ranges", nearest, narrow)
     yield row("+ widening", nearest, widened)
     yield row("+ bias correction", without_compensation(statistics), widened)
     yield row("+ compensated rounding", statistics, widened)
-    yield (last := row("+ equalized channels: the first plan", statistics, default))
-    yield "+ refinement", refine(last[1], samples), default.time
+    yield row("+ equalized channels: the first plan", statistics, default)
+
     for count in (32, 16):
         few = calibrate(statistics.model, samples.spread(count), EFFORTS["default"])
         yield row(f"the first plan on {count} samples", few, choose(few))

@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache, cached_property
 from typing import Any, NamedTuple, Self
 
 import onnx_ir as ir
@@ -18,22 +18,24 @@ from edge8.calibration.equalization.groups import find_groups
 from edge8.calibration.equalization.offsets import without_offsets
 from edge8.calibration.equalization.splitting import split_outputs
 from edge8.calibration.graphs import graphs_for
-from edge8.calibration.precision.frontier import Assignment, Frontier
+from edge8.calibration.precision.cost_model import CostModel
+from edge8.calibration.precision.frontier import Assignment, Chooser, Frontier
 from edge8.calibration.precision.patterns import matching_nodes
 from edge8.calibration.precision.planner import Ports, WeightCache, make_plan
 from edge8.calibration.search import first_passing, search
 from edge8.calibration.statistics.focus import Focus
 from edge8.calibration.statistics.gather import Collector, Statistics
 from edge8.calibration.statistics.probe import Probe
-from edge8.calibration.training.refine import refine
 from edge8.exporters.boundary import Feed, Lengths, PartOf, Pixels, State
 from edge8.exporters.graph.evaluate import Evaluator
 from edge8.exporters.graph.nodes import fixed_batch, is_live, name_of
-from edge8.exporters.graph.program import Program
 from edge8.exporters.graph.shapes import after_selections, deciding_lengths, readers_of_sizes
+from edge8.exporters.ops.function import past_clip
+from edge8.exporters.plan.choice import Swap
+from edge8.exporters.plan.encoding import Encoding
 from edge8.exporters.plan.plan import Plan
 from edge8.exporters.plan.rewrites.finish import finish
-from edge8.exporters.plan.rewrites.pixel_input import as_taken, exact_encoding
+from edge8.exporters.plan.rewrites.pixel_input import exact_encoding, less_offsets
 from edge8.exporters.progress import track
 from edge8.exporters.targets.target import Board, Target
 
@@ -51,13 +53,13 @@ FRAMES_FOR_A_SAMPLE, STREAM_WORK = 8, 3_000_000_000
 class Effort:
     survey: int = 0  # the fewest samples to fit equalizations on
     quick: bool = False  # few samples, and no compensated rounding
-    refines: bool = False
+    trains: bool = False
 
 
 EFFORTS = {
     "fast": Effort(quick=True),
     "default": Effort(12),
-    "thorough": Effort(64, refines=True),
+    "thorough": Effort(64, trains=True),
 }
 
 
@@ -80,17 +82,22 @@ class Request:
     parts: Mapping[str, PartOf] = field(default_factory=dict)
     state: State = field(default_factory=State)
     lengths: Lengths | None = None
+    swaps: tuple[Swap, ...] = ()  # which the graph already has
+    # For a model that came with quantisers: their encodings, by tensor.
+    learnt: Mapping[str, Encoding] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Goal:
     """`gap` measures by how many dB a plan falls short of the aim, or with `budgeted` of the
-    user's limits. `fits` measures whether it is within the limits on memory."""
+    user's limits. `fits` measures whether it is within the limits on memory, and `level`
+    its SQNR."""
 
     gap: Callable[[Plan], float] = lambda _: 0.0
     sqnr: float | None = None
     budgeted: bool = False
     fits: Callable[[Plan], bool] | None = None
+    level: Callable[[Plan], float] = lambda _: 0.0
 
 
 class Alternative(NamedTuple):
@@ -109,14 +116,21 @@ class Pipeline:
         named = matching_nodes(model.graph, request.keep_float)
         exact = (find(model.graph) for find in (readers_of_sizes, deciding_lengths))
         self.keep_wide = named.union(*exact)
-        taken = partial(as_taken, Plan(Program.of(model), offsets=request.offsets))
-        shifted = replace(samples, read=lambda row: taken(samples.read(row)))
         names = [*map(name_of, model.graph.outputs)]
         self.focus = request.focus and request.focus.on(names, request.parts, request.offsets)
         self.statistics = calibrate(
-            model, shifted, request.effort, request.seed, request.device, self.focus
+            model, self.as_taken(samples), request.effort, request.seed, request.device, self.focus
         )
         self._rounded: WeightCache = {}
+
+    def as_taken(self, samples: Samples) -> Samples:
+        """As the graph takes them: less its ports' offsets."""
+        offsets = self.request.offsets
+        return replace(samples, read=lambda row: less_offsets(samples.read(row), offsets))
+
+    def of(self, model: ir.Model, request: Request) -> Self:
+        """Another graph, calibrated on the same samples."""
+        return type(self)(model, self.samples, self.example, request)
 
     def asked(self, request: Request) -> Self:
         """The same statistics, for plans of another precision or boundary."""
@@ -124,12 +138,18 @@ class Pipeline:
         other.request = request
         return other
 
-    def frontier(self, target: Target) -> Frontier:
+    def frontier(self, target: Target, swaps: float | None = None) -> Frontier:
+        return Frontier(self.chooser(target, swaps))
+
+    def chooser(self, target: Target, swaps: float | None = None) -> Chooser:
         narrow = self.narrow_ports(target)
         unsized = after_selections(self.statistics.model.graph) if target.fixed_shapes else set()
-        return Frontier(
-            self.statistics, target, self.keep_wide | unsized, self.request.only_int8, narrow
-        )
+        learnt, graph = self.request.learnt, self.statistics.model.graph
+        rounded = {
+            n for n in graph if {n.outputs[0].name, past_clip(n.outputs[0]).name} & learnt.keys()
+        }
+        costs = CostModel(self.statistics, target, swaps)
+        return Chooser(costs, self.keep_wide | unsized, self.request.only_int8, narrow, rounded)
 
     def narrow_ports(self, target: Target) -> set[str]:
         return {name for name, bits in self._boundary(target).items() if bits == 8}
@@ -138,7 +158,7 @@ class Pipeline:
         """The plan before its rewrites, as training takes it."""
         request, pixels = self.request, Pixels.taken(self.request.preprocessing)
         exact = pixels and exact_encoding(pixels)
-        given = {pixels.input: exact} if pixels and exact else {}
+        given = {**request.learnt, **({pixels.input: exact} if pixels and exact else {})}
         ports = Ports(
             self._boundary(target),
             given,
@@ -154,20 +174,21 @@ class Pipeline:
             parts=request.parts,
             initial_state=request.state.record,
             lengths=request.lengths,
+            swaps=request.swaps,
         )
 
-    def plan(self, target: Target, goal: Goal = Goal()) -> tuple[Plan, list[Alternative]]:
-        """The plan that the goal's measurements lead to, and the others that there are."""
-        frontier, draft = self.frontier(target), cache(partial(self.draft, target))
-        finished = cache(lambda assignment: finish(draft(assignment), self.example))
+    def select(self, target: Target, goal: Goal = Goal()) -> Selection:
+        """The point of the frontier that the goal's measurements lead to."""
+        frontier = self.frontier(target)
+        at = cache(lambda a: Selection(self, target, frontier, a, self.draft(target, a)))
         start = frontier.default if goal.sqnr is None else frontier.reaching(goal.sqnr + 2)
         least = (frontier[0] if goal.budgeted else frontier.cheap).cost
-        gaps = search(frontier, start, least, lambda assignment: goal.gap(finished(assignment)))
+        gaps = search(frontier, start, least, lambda assignment: goal.gap(at(assignment).plan))
         free = not (self.request.io_bits or self.request.only_int8 or self.request.wide_ports)
         if min(gaps.values()) > 0 and free and self.narrow_ports(target):
             # A prediction gave those ports 8 bits, and quiet input can prove it wrong.
-            wider = self.asked(replace(self.request, wide_ports=True)).plan(target, goal)
-            if goal.gap(wider[0]) < max(min(gaps.values()) - 1, 0):
+            wider = self.asked(replace(self.request, wide_ports=True)).select(target, goal)
+            if goal.gap(wider.plan) < max(min(gaps.values()) - 1, 0):
                 return wider
         # If none passes, time is not spent for less than a dB.
         enough = (
@@ -178,25 +199,10 @@ class Pipeline:
         pick = max if math.isinf(enough) else min
         chosen = pick((a for a in gaps if gaps[a] <= enough), key=lambda a: a.cost)
         fits = goal.fits
-        if (
-            fits
-            and not goal.budgeted
-            and not fits(finished(chosen))
-            and fits(finished(frontier[0]))
-        ):
+        if fits and not goal.budgeted and not fits(at(chosen).plan) and fits(at(frontier[0]).plan):
             faster = [a for a in reversed(frontier) if a.cost < chosen.cost]
-            chosen = first_passing(faster, lambda assignment: fits(finished(assignment)))
-        plan = finished(chosen)
-        if self.request.effort.refines:
-            tuned = refine(draft(chosen), self.samples, self.request.seed, self.request.device)
-            if tuned is not draft(chosen):
-                tuned = finish(tuned, self.example)
-                plan = tuned if goal.gap(tuned) <= max(goal.gap(plan), 0) else plan
-        return plan, [
-            Alternative(a.time / chosen.time, a.sqnr - chosen.sqnr, a is chosen)
-            for a in sorted({*frontier, chosen}, key=lambda a: (a.cost, a.noise))
-            if chosen.time
-        ]
+            chosen = first_passing(faster, lambda assignment: fits(at(assignment).plan))
+        return at(chosen)
 
     def _boundary(self, target: Target) -> dict[str, int]:
         """The most bits of each integer input and output. They are 8 if asked for, or enough."""
@@ -210,7 +216,8 @@ class Pipeline:
         )
         bits = {
             name_of(v): 8
-            if found.plain[v].histogram.best[1] <= most and not request.wide_ports
+            if v.name in request.learnt
+            or (found.plain[v].histogram.best[1] <= most and not request.wide_ports)
             else 16
             for v in ports
         }
@@ -220,6 +227,30 @@ class Pipeline:
         return {name: fixed or own for name, own in bits.items()} | {
             name: least for pair in pairs for name in pair
         }
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A point of a frontier, with its plan before the rewrites, as training takes it."""
+
+    pipeline: Pipeline
+    target: Target
+    frontier: Frontier
+    chosen: Assignment
+    draft: Plan
+
+    @cached_property
+    def plan(self) -> Plan:
+        return finish(self.draft, self.pipeline.example)
+
+    @property
+    def alternatives(self) -> list[Alternative]:
+        chosen = self.chosen
+        return [
+            Alternative(a.time / chosen.time, a.sqnr - chosen.sqnr, a is chosen)
+            for a in sorted({*self.frontier, chosen}, key=lambda a: (a.cost, a.noise))
+            if chosen.time
+        ]
 
 
 def pipelines_for(
@@ -265,7 +296,7 @@ def pipelines_for(
 
     def pipeline(target: Target) -> Pipeline:
         graph = graph_for(target)
-        if target.wide_bits or request.io_bits:
+        if (target.wide_bits or request.io_bits) and not request.learnt:
             return in_integers(graph, target.integer_boundary or bool(request.io_bits))
         return plain(graph)
 

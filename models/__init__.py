@@ -12,6 +12,7 @@ _EXPORTS = {
     "elementwise": "ELU GELU SELU HardSigmoid HardSwish LeakyReLU Mish ReLU ReLU6 Sigmoid SiLU "
     "Softplus Step Swish Tanh",
     "names": "activation_names initialise make_activation widening",
+    "swapping": "swap_activations",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from edge8.models.digits import *  # noqa: F403
     from edge8.models.elementwise import *  # noqa: F403
     from edge8.models.names import *  # noqa: F403
+    from edge8.models.swapping import *  # noqa: F403
 else:
     __all__ = sorted(_HOMES)
 

@@ -154,6 +154,7 @@ def describe(candidate: Candidate, float_name: str) -> None:
     forms = Counter(c.form.name for c in plan.choices.values() if c.form) if plan else Counter()
     counted = (f"Nodes in the form {name!r}: {number}." for name, number in forms.items())
     candidate.record(notes=(*counted, *(plan.notes if plan else ()), *file.notes))
+    candidate.record(swaps=plan.swaps if plan else (), swap_saving=file.swap_saving)
     candidate.record(frontier=file.frontier, advice=file.advice, device_outputs=file.device_outputs)
     for slot in (slot for slot in candidate.runner.output_slots if slot.further):
         pieces = ", ".join(part.port.name for part in (slot, *slot.further))

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from edge8.calibration.data.lengths import fitted
 from edge8.calibration.data.samples import Samples
 from edge8.calibration.statistics.signal import PADDING_MASK
+from edge8.calibration.training.prepared import Draft
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.plan.plan import Plan
 from edge8.exporters.runtimes.open import open_file
@@ -46,6 +47,8 @@ class Written:
     advice: str | None = None
     device_outputs: DeviceOutputs | None = None
     vast: bool = False  # whether a sample's tensors are too large to hold all at once
+    draft: Draft | None = None
+    swap_saving: float | None = None
 
 
 @dataclass(eq=False)

@@ -6,6 +6,7 @@ A later release may add fields, with defaults, but never renames or removes one.
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from edge8.exporters.plan.choice import Swap
 from edge8.exporters.runtimes.vela import CpuOp, LayerCycles
 from edge8.reports.context import Context
 from edge8.reports.diagnosis.record import Diagnosis
@@ -119,6 +120,8 @@ class FileReport:
     estimated_instructions: int | None = None
     metric_range: Estimate | None = None
     generation: Generation | None = None
+    swaps: tuple[Swap, ...] = ()
+    swap_saving: float | None = None  # the estimated share of the time
 
     @property
     def ok(self) -> bool:

@@ -8,6 +8,7 @@ from small_networks import normal, pipeline_of, seeded
 from torch import nn
 from torch.nn import functional as F
 
+from edge8.calibration.precision.cost_model import CostModel
 from edge8.calibration.precision.frontier import Chooser
 from edge8.exporters.plan.rewrites.finish import finish
 from edge8.exporters.targets.micro import MICRO
@@ -59,7 +60,9 @@ def written(build, shape, bits, path, **changes):
     module, x = seeded(build), normal(8, *shape)
     pipeline = pipeline_of(module, x)
     wide = [*pipeline.statistics.model.graph] if bits == 16 else []
-    chooser = Chooser(pipeline.statistics, MICRO, wide, True, pipeline.narrow_ports(MICRO))
+    chooser = Chooser(
+        CostModel(pipeline.statistics, MICRO), wide, True, pipeline.narrow_ports(MICRO)
+    )
     plan = finish(pipeline.draft(MICRO, chooser.assign(1e9)), pipeline.example)
     write_file(replace(plan, target=replace(MICRO, **changes)), path)
     return module, x, path

@@ -10,6 +10,7 @@ from graph_checks import sqnr
 from PIL import Image
 
 from edge8.exporters.runtimes.open import open_file
+from edge8.models import load_digits
 
 
 def example(name):
@@ -96,3 +97,14 @@ def test_whisper_decoder_gives_the_models_own_logits():
         expected = whisper(encoder_outputs=(sound,), decoder_input_ids=tokens).logits[0]
         found = [decoder(tokens[:, i], torch.tensor([i]), sound)["logits"][0] for i in range(3)]
     assert sqnr(expected, torch.stack(found)) > 80
+
+
+def test_training_loop(tmp_path):
+    network, result = example("training_loop")["quantize"](tmp_path)
+    images = load_digits().test_images
+    with torch.no_grad():
+        exact, own = (model(torch.tensor(images)) for model in (network.origin.model, network))
+    written = open_file(result.files["litert"]).run({"input": images})[0]
+    assert result.report.ok
+    assert sqnr(exact, written) == pytest.approx(sqnr(exact, own.numpy()), abs=1)
+    assert sqnr(own, written) > sqnr(exact, written) + 6

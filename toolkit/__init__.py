@@ -21,6 +21,7 @@ _HOMES = {
     "export": "float_export",
     "generate": "generation",
     "inspect": "inspection",
+    "prepare": "preparation",
     "profile": "profiling",
     "quantize": "quantization",
     "study_activations": "study",
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from edge8.float_export import export as export
     from edge8.generation import generate as generate
     from edge8.inspection import inspect as inspect
+    from edge8.preparation import prepare as prepare
     from edge8.profiling import profile as profile
     from edge8.quantization import quantize as quantize
     from edge8.rebuilding import write as write

@@ -11,6 +11,9 @@ from weakref import WeakKeyDictionary
 
 from edge8.calibration.pipeline import Alternative, Goal, Pipeline
 from edge8.calibration.statistics.probe import MOST_ELEMENTS
+from edge8.calibration.swapping.choose import saving_from_swaps
+from edge8.calibration.training.prepared import Prepared
+from edge8.calibration.training.rounds import Training, draft_of, train
 from edge8.deployment import Hardware
 from edge8.exporters.plan.plan import Plan
 from edge8.exporters.runtimes.open import open_file
@@ -26,6 +29,7 @@ from edge8.trial import Outcome, Trial
 LOSSLESS_SQNR = 60
 # Points of the frontier that are closer than this, in dB, are not worth telling apart.
 LEAST_STEP = 2
+UNTRAINED = "Training gained nothing on the samples held out from it, so this file is untrained."
 
 
 @dataclass(frozen=True)
@@ -36,9 +40,15 @@ class Job:
     trial: Trial
     scratch: Path
     hardware: Hardware
+    training: Training | None = None
+    prepared: Prepared | None = None
 
     def run(self, target: Target, path: Path, limit_memory: bool) -> Written:
         """Write the file at `path`, and whatever goes with it beside it."""
+        if self.prepared:
+            path.parent.mkdir(exist_ok=True)
+            file = Written(path, target, plan := self.prepared.plan(), deploy(plan, path))
+            return self.hardware.tried(file, self.trial, self.prepared.origin.example)
         pipeline, budget = self.pipelines[target], self.trial.budget
         outcomes = WeakKeyDictionary[Plan, Outcome]()
 
@@ -57,9 +67,16 @@ class Job:
         limited = limit_memory and (budget.max_ram or budget.max_flash)
         fits = (lambda plan: self._fits(built(plan))) if limited else None
         goal = Goal(
-            lambda plan: tried(plan).gap, budget.min_sqnr, bool(budget.accuracy_limits), fits
+            lambda plan: tried(plan).gap,
+            budget.min_sqnr,
+            bool(budget.accuracy_limits),
+            fits,
+            lambda plan: tried(plan).level,
         )
-        plan, others = pipeline.plan(target, goal)
+        found = untrained = pipeline.select(target, goal)
+        if self.training:
+            found = train(untrained, goal, self.training)
+        plan, notes = found.plan, (UNTRAINED,) * bool(self.training and found is untrained)
         file = self.hardware.tried(built(plan), self.trial, pipeline.example)
         shutil.copytree(file.path.parent, path.parent, dirs_exist_ok=True)
         outcome, advice = tried(plan), None
@@ -68,7 +85,10 @@ class Job:
         return replace(
             file,
             path=path,
-            frontier=tuple(_frontier(outcome, others)),
+            notes=(*file.notes, *notes),
+            draft=draft_of(found),
+            frontier=tuple(_frontier(outcome, found.alternatives)),
+            swap_saving=None if plan.swaps else saving_from_swaps(found),
             advice=advice,
             vast=sum(pipeline.statistics.sizes.values()) > MOST_ELEMENTS,
         )
@@ -104,7 +124,7 @@ def _advice(
     if not named:
         return None
     free = pipeline.asked(replace(request, only_int8=False, io_bits=None))
-    found = tried(free.plan(target, Goal(lambda plan: tried(plan).gap))[0]).fidelity
+    found = tried(free.select(target, Goal(lambda plan: tried(plan).gap)).plan).fidelity
     if any(flaws(found)) or any(collapses(found)):
         return None
     return f"Without {' and '.join(named)}, a trial file was sound, at {found.worst_sqnr:.1f} dB."

@@ -1,6 +1,8 @@
 """`edge8.quantize`: from a model and samples to int8 files and their report."""
 
+import shutil
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import starmap
 from pathlib import Path
@@ -15,12 +17,15 @@ from edge8.calibration.data.lengths import find_lengths
 from edge8.calibration.data.options import TaskName
 from edge8.calibration.data.read import DataOptions, Samples
 from edge8.calibration.pipeline import EFFORTS, Request, pipelines_for
+from edge8.calibration.training.prepared import Prepared
+from edge8.calibration.training.rounds import Training
 from edge8.capture import proved_graph
 from edge8.deployment import Hardware
 from edge8.exporters.boundary import Feed, Pixels
 from edge8.exporters.errors import Edge8Error, naming_shortages, shortage
 from edge8.exporters.runtimes.open import open_file
 from edge8.exporters.sources.folder import generates
+from edge8.exporters.sources.quantizers import has_quantizers
 from edge8.exporters.targets.catalogue import DEFAULT_TARGETS, find_targets
 from edge8.exporters.targets.target import Board, Target
 from edge8.exporters.tflite.write import check_ops
@@ -35,7 +40,7 @@ from edge8.reports.report import FILE_NAMES
 from edge8.reports.tasks.recognition import find_task
 from edge8.reports.tasks.values import Classification, Embedding
 from edge8.result import Result
-from edge8.split import Split
+from edge8.split import Split, hold_back
 from edge8.subject import Subject
 from edge8.trial import Trial, trial_size
 
@@ -43,6 +48,7 @@ LANGUAGE_FLAGS = (
     "a language model's folder takes --data, --validate, --samples, --target, --context, "
     "--weight-bits, --max-flash, --min-agreement, --effort, --seed and --device. Drop the others."
 )
+CHECKPOINTS = ".edge8-training"
 IO_BITS = {"float": None, "int8": 8, "uint8": 8, "int16": 16}
 
 
@@ -65,6 +71,8 @@ def quantize(
     keep_float: str | Sequence[str] = (),
     precision: Literal["auto", "int8"] = "auto",
     effort: Literal["fast", "default", "thorough"] = "default",
+    train_steps: int | None = None,
+    swap_activations: bool = False,
     io: Literal["float", "int8", "uint8", "int16"] = "float",
     hardware: Hardware | None = None,
     assume_vnni: bool = False,
@@ -80,8 +88,23 @@ def quantize(
     saved there. A target that fails, collapses or misses the budget is recorded in the report
     (see `Report.ok`); only a fault that stops every target is raised.
     """
+    prepared = model if isinstance(model, Prepared) else None
+    if prepared:
+        planning = (
+            keep_float,
+            weight_bits != 8,
+            precision != "auto",
+            effort != "default",
+            io != "float",
+        )
+        targets = _target_of(prepared, targets, any((*planning, train_steps, swap_activations)))
+        model, own = prepared.origin.model, prepared.origin.settings
+        weights, options = weights or own.get("weights"), options or own.get("options")
+        task, classes = task or own.get("task"), classes or own.get("classes")
     budget, options, hardware = budget or Budget(), options or DataOptions(), hardware or Hardware()
     _check_settings(precision, effort, io, device)
+    if train_steps is not None and (not isinstance(train_steps, int) or train_steps < 1):
+        raise Edge8Error(f"train_steps is {train_steps!r}. Give a whole number above zero.")
     hardware.check(chosen := find_targets(targets, assume_vnni))
     if weight_bits not in (4, 8):
         raise Edge8Error(f"weight_bits is {weight_bits!r}. Choose 4 or 8.")
@@ -95,6 +118,8 @@ def quantize(
             weights,
             keep_float,
             save_plans,
+            train_steps,
+            swap_activations,
             hardware.on,
             io != "float",
             precision != "auto",
@@ -105,8 +130,8 @@ def quantize(
             raise Edge8Error(LANGUAGE_FLAGS)
         if out is not None:
             check_writable(out)
-        job = LanguageJob(Path(model), chosen, budget, context, weight_bits, effort, seed, device)
-        result = job.run(data, validate, options.samples, command)
+        texts = LanguageJob(Path(model), chosen, budget, context, weight_bits, effort, seed, device)
+        result = texts.run(data, validate, options.samples, command)
         if out is not None:
             result.save(out)
         return result
@@ -116,6 +141,7 @@ def quantize(
     source, options = subject.source, subject.options
     scratch = TemporaryDirectory(prefix="edge8-")
     folder = Path(scratch.name)
+    checkpoints = None if out is None else Path(out, CHECKPOINTS)
     paths = {t: folder / "files" / f"{source.stem}.{t.name}{t.suffix}" for t in chosen}
     own_labels = labels if validate is None and data_labels is None else data_labels
     samples = subject.read(own_labels)
@@ -129,12 +155,13 @@ def quantize(
         judge = find_task(task, classes, source.hints, reference, samples)
         read = partial(subject.validation, validate, labels, samples, state, reference)
         split = Split.of(samples, reference, budget, validate, read, judge)
-        graph = proved_graph(captured, samples.examples(), reference.run)
+        graph, learnt = proved_graph(captured, samples.examples(), reference.run)
+        rounds = has_quantizers(captured.model)  # equalizing would change its scales
         example = example_batch(graph, samples, options.shapes)
         lengths = find_lengths(split.calibration, options.lengths, reference.run)
         example = lengths.examples(example)[0] if lengths else example
         request = Request(
-            EFFORTS[effort],
+            replace(EFFORTS[effort], survey=0) if rounds else EFFORTS[effort],
             _listed(keep_float),
             only_int8=precision == "int8",
             io_bits=IO_BITS[io],
@@ -147,19 +174,29 @@ def quantize(
             state=state,
             splits=not isinstance(judge, Classification | Embedding),
             lengths=lengths,
+            learnt=learnt,
             focus=judge.focus if judge and budget.min_sqnr is None else None,
         )
         refused = _refusals(graph, example, paths)
         del captured  # and the runtime that it may hold
-        pipelines = pipelines_for(graph, split.calibration, example, request, chosen)
-        work = max(pipeline.statistics.work for pipeline in pipelines.values())
-        tried = split.calibration.spread(trial_size(work, budget, request.effort, judge))
+        pipelines = (
+            {} if prepared else pipelines_for(graph, split.calibration, example, request, chosen)
+        )
+        work = (
+            prepared.origin.work if prepared else max(p.statistics.work for p in pipelines.values())
+        )
+        training, tried = None, split.calibration
+        if request.effort.trains or swap_activations or train_steps:
+            taught, tried = hold_back(tried)
+            training = Training(taught, train_steps, swap_activations, checkpoints)
+        tried = tried.spread(trial_size(work, budget, request.effort, judge))
         reported = len(samples) - len(split.calibration) or len(tried)
         trial = Trial(
             reference, size_and_parts(float_file)[1], tried, budget, reported, work, judge
         )
-        written = _run(Job(pipelines, trial, folder, hardware), paths, refused)
-        del pipelines, graph  # the report needs their memory
+        job = Job(pipelines, trial, folder, hardware, training, prepared)
+        written = _run(job, paths, refused)
+        del job, pipelines, graph  # the report needs their memory
 
     validation = split.validation()
     names = [target.name for target in chosen]
@@ -182,10 +219,28 @@ def quantize(
     files = {target.name: path for target, path in paths.items() if target.name in plans}
     inputs = (*source.files, *samples.files, *validation.files)
     failed = tuple(path for target, path in paths.items() if target.name not in plans)
-    result = Result(report, files, plans, scratch, inputs, failed)
+    drafts = {name: file.draft for name, file in zip(names, written, strict=True) if file.draft}
+    result = Result(report, files, plans, scratch, inputs, failed, drafts)
     if out is not None:
         result.save(out, save_plans)
+    if checkpoints and training:
+        shutil.rmtree(checkpoints, ignore_errors=True)
     return result
+
+
+def _target_of(prepared: Prepared, targets: str | Sequence[str], replanned: bool) -> str:
+    own = prepared.network.start.target
+    assert own
+    if targets is not DEFAULT_TARGETS and _listed(targets) != [own.name]:
+        raise Edge8Error(
+            f"the model was prepared for {own.name}. Prepare it again for another target."
+        )
+    if replanned:
+        raise Edge8Error(
+            "a prepared model's plan is settled. Give keep_float, precision, effort, io, "
+            "weight_bits, train_steps and swap_activations to edge8.prepare."
+        )
+    return own.name
 
 
 def _refusals(graph: ir.Model, example: Feed, targets: Collection[Target]) -> dict[Target, str]:

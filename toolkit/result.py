@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from edge8.calibration.training.prepared import Draft
 from edge8.exporters.plan.plan import Plan
 from edge8.exporters.plan.saving import SUFFIX, SavedPlan
 from edge8.output import PathLike, set_aside, staged
@@ -23,6 +24,7 @@ class Result:
     _scratch: TemporaryDirectory[str] = field(compare=False)
     _inputs: tuple[Path, ...] = ()
     _failed: tuple[Path, ...] = ()  # what the targets that failed would have written
+    drafts: Mapping[str, Draft] = field(default_factory=dict)  # for `prepare`
 
     @cached_property
     def plans(self) -> dict[str, str]:

@@ -58,6 +58,12 @@ class Outcome:
     gap: float
     margin: float
 
+    @property
+    def level(self) -> float:
+        """The SQNR that counts: what the task feels, or else that of the worst output."""
+        aimed = self.fidelity.aimed_sqnr
+        return self.fidelity.worst_sqnr if aimed is None else aimed
+
 
 @dataclass(frozen=True)
 class Trial:

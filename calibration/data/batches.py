@@ -21,6 +21,12 @@ def batch_size(model: ir.Model, samples: Samples) -> int:
     return fixed_batch(model) or max(free, 1)
 
 
+def training_batch_size(model: ir.Model, samples: Samples) -> int:
+    elements = sum(array.size for array in samples[0].values())
+    free = 1 if samples.ragged else min(BATCH_ELEMENTS // max(elements, 1), 2 * LARGEST_BATCH)
+    return fixed_batch(model) or max(free, 1)
+
+
 def whole_batches(model: ir.Model, samples: Samples, size: int) -> Iterator[Feed]:
     """Where the model fixes the batch size, a short batch repeats its samples."""
     return (filled(feed, size) if fixed_batch(model) else feed for feed in samples.batches(size))

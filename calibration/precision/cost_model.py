@@ -6,11 +6,13 @@ from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
+import torch
 
 from edge8.calibration.equalization.fit import Equalization
 from edge8.calibration.rounding.weights import weight_noise
 from edge8.calibration.statistics.gather import Statistics
 from edge8.calibration.statistics.histogram import HUGE, Histogram
+from edge8.calibration.swapping.candidates import FUNCTIONS, stand_ins
 from edge8.exporters.graph.nodes import (
     attributes,
     constant,
@@ -38,6 +40,7 @@ from edge8.exporters.plan.forms.accuracy import simulate
 from edge8.exporters.plan.forms.catalogue import offers
 from edge8.exporters.plan.rewrites.kernel_splitting import MOST_TAPS
 from edge8.exporters.targets.target import LayerCost, Target, Work, layer_kind
+from edge8.models.stand_ins import StandIn
 
 # One per cent more of the float model's size weighs as much as this many per cent more time.
 SIZE_PRICE = 4.0
@@ -47,6 +50,10 @@ PAIR_NOISE = 1.5
 SAMPLED_TABLE_ROWS, SAMPLED_LAYER_ROWS = 512, 256
 # Fewer input channels than this, as an image has, do not fill a vector register.
 FEW_CHANNELS = 8
+# A stand-in must take under this share of the time. It is priced on inputs up to the reach.
+WORTH_SWAPPING, USUAL_REACH = 0.8, 8.0
+# About this share of a stand-in's noise is left once the layers have been refitted and trained.
+LEFT_OF_A_SWAP = 0.1
 
 
 @dataclass(frozen=True)
@@ -56,6 +63,7 @@ class Option:
     time: float
     noise: float = 0.0
     float_weights: int = 0
+    stand_in: StandIn | None = None
 
     @property
     def reads_narrow(self) -> bool:
@@ -108,15 +116,26 @@ def form_options(
     for offer in offers(target, function, reads, writes):
         pair = (simulate(offer.form.steps, x), function.at(x))
         errors = np.subtract(*(np.clip(y, writes.low, writes.high) for y in pair))
-        kind = f"{'narrow' if reads.bits == 8 else 'wide'}_forms/{offer.form.name}"
-        yield offer.form, kind, float(histogram.noise(errors[:, None])[0])
+        yield offer.form, _form_kind(offer.form, reads), float(histogram.noise(errors[:, None])[0])
+
+
+def _usual_form(target: Target, function: Function, bits: int | None) -> str:
+    """The kind of work that the function is, over an ordinary range."""
+    reads = Encoding.covering(-USUAL_REACH, USUAL_REACH, bits or 8)
+    writes = Encoding.of_constant(function.at(reads.levels), reads.bits)
+    return _form_kind(offers(target, function, reads, writes)[0].form, reads)
+
+
+def _form_kind(form: Form, reads: Encoding) -> str:
+    return f"{'narrow' if reads.bits == 8 else 'wide'}_forms/{form.name}"
 
 
 class CostModel:
     """Call it with a node, and the equalization of the node's input, for the node's options."""
 
-    def __init__(self, statistics: Statistics, target: Target) -> None:
-        self.found, self.target = statistics, target
+    def __init__(self, statistics: Statistics, target: Target, swaps: float | None = None) -> None:
+        """With `swaps`, activations have stand-ins too, of whose noise that share counts."""
+        self.found, self.target, self.swaps = statistics, target, swaps
         # functools.cache would make a cycle, which keeps the statistics in memory.
         self._known: dict[tuple[ir.Node, Equalization | None], list[Option]] = {}
 
@@ -158,7 +177,10 @@ class CostModel:
         elif is_recurrent(node) and "recurrent" in target.layers:
             yield from self._recurrent_options(node)
         elif op == "Activation":
-            yield from self._activation_options(node, size)
+            own = [*self._activation_options(node, size)]
+            yield from own
+            if self.swaps:
+                yield from self._swap_options(node, size, own)
         else:
             if op == "MatMul" and operand(node) in found.depths:
                 size = found.sizes[node.outputs[0]] * found.depths[operand(node)]
@@ -224,9 +246,35 @@ class CostModel:
             for _, kind, noise in form_options(target, function, found.through[node], *encodings):
                 yield self._option(INT16, {kind: size}, noise)
         else:
-            whole = function.name in target.wide
-            ops = Counter([function.name] if whole else (step.op for step in function.steps))
-            yield self._option(FLOAT, total({self._wide(op): n * size} for op, n in ops.items()))
+            yield self._option(FLOAT, self._in_float(function, size))
+
+    def _in_float(self, function: Function, size: float) -> Work:
+        whole = function.name in self.target.wide
+        ops = Counter([function.name] if whole else (step.op for step in function.steps))
+        return total({self._wide(op): n * size} for op, n in ops.items())
+
+    def _swap_options(self, node: ir.Node, size: float, own: list[Option]) -> Iterator[Option]:
+        """The stand-ins that take clearly less time than any of the node's own forms."""
+        found, target, histogram = self.found, self.target, self.found.through[node]
+        x, y = (found.plain[value].histogram for value in (operand(node), node.outputs[0]))
+        for stand_in in () if x.masked or y.masked else stand_ins(node):
+            function = FUNCTIONS[stand_in.name]
+            errors = stand_in.around(function)(torch.tensor(histogram.values)).numpy()
+            errors -= function_of(node).at(histogram.values)
+            noise = (self.swaps or 1) * float(histogram.noise(errors[:, None])[0])
+            options = (
+                []
+                if target.wide_bits
+                else [self._option(FLOAT, self._in_float(function, size), noise)]
+            )
+            for kernel in (INT8, INT16) if target.wide_bits else (INT8,):
+                options += [
+                    self._option(kernel, {_usual_form(target, function, kernel.bits): size}, noise)
+                ]
+            for option in options:
+                rivals = [other.time for other in own if other.kernel == option.kernel]
+                if rivals and option.time < WORTH_SWAPPING * min(rivals):
+                    yield replace(option, stand_in=stand_in)
 
     def _layer_options(
         self, node: ir.Node, kind: str, equalization: Equalization | None

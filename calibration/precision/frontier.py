@@ -23,14 +23,13 @@ from edge8.calibration.precision.cost_model import (
 )
 from edge8.calibration.precision.cut import FALSE, TRUE, Costs
 from edge8.calibration.resources import one_thread
-from edge8.calibration.statistics.gather import Statistics
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.graph.nodes import captured, describe
 from edge8.exporters.ops.entry import Trait
 from edge8.exporters.ops.function import past_clip
 from edge8.exporters.ops.layers import is_layer
 from edge8.exporters.ops.table import data_operands, has, is_assembly, is_view
-from edge8.exporters.targets.target import Target, Work
+from edge8.exporters.targets.target import Work
 
 # It is worth 8% of the time to cut the error by 1% of the output's size.
 ERROR_PRICE = 8.0
@@ -78,18 +77,10 @@ class Frontier(Sequence[Assignment]):
     """Assignments from the fastest to the most accurate."""
 
     @one_thread()
-    def __init__(
-        self,
-        statistics: Statistics,
-        target: Target,
-        keep_wide: Collection[ir.Node] = (),
-        only_int8: bool = False,
-        narrow_ports: Collection[str] = (),
-    ) -> None:
-        self._target = target
-        self._chooser = Chooser(statistics, target, keep_wide, only_int8, narrow_ports)
+    def __init__(self, chooser: Chooser) -> None:
+        self._chooser, self._target = chooser, chooser.target
         self._found = [self._chooser.assign(float(p)) for p in PRICES / self._chooser.least_time]
-        spare = target.spare_time * self._found[0].cost
+        spare = self._target.spare_time * self._found[0].cost
         self._look_closer(lambda assignment: assignment.cost > spare)
 
     def __getitem__(self, index: Any) -> Any:
@@ -134,6 +125,11 @@ class Frontier(Sequence[Assignment]):
         self.sharpen(noise := 10 ** (-sqnr / 10))
         return next((a for a in self if a.noise <= noise), min(self, key=lambda a: a.objective))
 
+    def within(self, noise: float) -> Assignment:
+        """The fastest that should have no more noise, or else the most accurate."""
+        self.sharpen(noise)
+        return next((a for a in self if a.noise <= noise), self._points[-1])
+
     @property
     def default(self) -> Assignment:
         return max(self.reaching(self._target.aim + 1), self.cheap, key=lambda a: a.cost)
@@ -142,15 +138,16 @@ class Frontier(Sequence[Assignment]):
 class Chooser:
     def __init__(
         self,
-        statistics: Statistics,
-        target: Target,
-        keep_wide: Collection[ir.Node],
-        only_int8: bool,
-        narrow_ports: Collection[str],
+        costs: CostModel,
+        keep_wide: Collection[ir.Node] = (),
+        only_int8: bool = False,
+        narrow_ports: Collection[str] = (),
+        keep_narrow: Collection[ir.Node] = (),
     ) -> None:
+        statistics, target = costs.found, costs.target
         self.found, self.target, self.graph = statistics, target, statistics.model.graph
-        self.all_options, self.only_int8 = CostModel(statistics, target), only_int8
-        self.keep_wide, self.narrow_ports = keep_wide, narrow_ports
+        self.all_options, self.only_int8 = costs, only_int8
+        self.keep_wide, self.keep_narrow, self.narrow_ports = keep_wide, keep_narrow, narrow_ports
         # Joining float outputs in int8 would save nothing, and give unlike parts one range.
         self.final_copies: set[ir.Node] = set()
         for node in reversed(self.graph) if not narrow_ports else ():
@@ -182,8 +179,9 @@ class Chooser:
     def options(self, node: ir.Node, equalization: Equalization | None) -> list[Option]:
         options = self.all_options(node, equalization)
         if node in self.keep_wide:
+            options = [option for option in options if not option.stand_in]
             return [o for o in options if o.kernel == self.target.wide_kernel] or options
-        if self.only_int8 and node not in self.final_copies:
+        if node in self.keep_narrow or (self.only_int8 and node not in self.final_copies):
             narrow = [option for option in options if option.writes_narrow]
             return narrow or [o for o in options if not o.float_weights] or options
         return options

@@ -13,7 +13,13 @@ from edge8.calibration.precision.cost_model import form_options, weight_count
 from edge8.calibration.precision.frontier import Assignment
 from edge8.calibration.resources import one_thread
 from edge8.calibration.rounding.blocks import round_narrow
-from edge8.calibration.rounding.weights import bounds_pairs, least_scales, round_layer, round_table
+from edge8.calibration.rounding.weights import (
+    bounds_pairs,
+    learnt_weights,
+    least_scales,
+    round_layer,
+    round_table,
+)
 from edge8.calibration.statistics.gather import MASK, Statistics
 from edge8.calibration.statistics.histogram import Histogram
 from edge8.exporters.boundary import Array
@@ -22,6 +28,7 @@ from edge8.exporters.graph.nodes import (
     constant_operand,
     describe,
     is_live,
+    live_values,
     name_of,
     op_of,
     operand,
@@ -41,12 +48,17 @@ from edge8.exporters.plan.formats import Format, Kernel
 from edge8.exporters.plan.forms.catalogue import check_usable
 from edge8.exporters.plan.plan import Forecast, Plan
 from edge8.exporters.progress import track
+from edge8.exporters.sources.quantizers import learnt_scales
 from edge8.exporters.targets.target import Target
 
 # Runtimes refuse to requantise by a factor of 256 or more.
 LARGEST_GAIN = 128
 # A mask need only lie this far below the scores.
 MASK_DEPTH = 32.0
+ROUNDED_ANEW = (
+    " The others were rounded anew, as theirs are not symmetric, or could saturate on an x86 "
+    "without VNNI (see --assume-vnni)."
+)
 
 WeightCache = dict[tuple[object, ...], tuple[Weights, Array | None]]
 
@@ -94,7 +106,8 @@ def make_plan(
         offsets=boundary.offsets,
         time=assignment.time,
         forecasts={k: Forecast(planner.histograms[k].extremes, x) for k, x in shares.items()},
-        notes=(f"Groups of tensors with equalized channels: {groups}.",) * bool(groups),
+        notes=(f"Groups of tensors with equalized channels: {groups}.",) * bool(groups)
+        + planner.notes_on_learnt(),
     )
 
 
@@ -128,7 +141,9 @@ class _Planner:
         self.weights: dict[str, Weights] = {}
         self.layouts: dict[str, object] = {}
         self.written = {
-            v: given for v in self.model.graph.inputs if (given := boundary.given.get(name_of(v)))
+            v: given
+            for v in live_values(self.model.graph)
+            if (given := boundary.given.get(name_of(v)))
         }
 
         ports = {v.name: v for v in (*self.model.graph.inputs, *self.model.graph.outputs)}
@@ -139,6 +154,16 @@ class _Planner:
             shared = Encoding.covering(min(e.low for e in own), max(e.high for e in own), bits)
             self.paired |= {ports[name]: shared for name in pair}
         self.written |= self.paired
+
+    def notes_on_learnt(self) -> tuple[str, ...]:
+        kept = [
+            np.isin(weights.scales, scales).all()
+            for node in filter(is_layer, self.model.graph)
+            if (scales := learnt_scales(node)) is not None
+            and (weights := self.weights.get(name_of(node.inputs[1])))
+        ]
+        note = f"Layers that keep the model's own weight scales: {sum(kept)} of {len(kept)}."
+        return (note + ROUNDED_ANEW * (not all(kept)),) * bool(kept)
 
     def kernel(self, node: ir.Node) -> Kernel:
         return self.kernels.get(node.name, self.target.wide_kernel)
@@ -291,6 +316,8 @@ class _Planner:
         columns = (
             (by_column(node, applied.scale), by_column(node, applied.shift)) if applied else None
         )
+        if format and format.bits == 8 and (kept := learnt_weights(node, reads, bound_pairs)):
+            return kept, parameter(node, 2)
         if format and format.bits < 8:
             return round_narrow(node, moments, columns, reads, format)
         return round_layer(node, moments, columns, reads, bound_pairs)

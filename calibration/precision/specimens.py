@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from edge8.calibration.data.batches import example_batch
 from edge8.calibration.data.read import read_samples
 from edge8.calibration.pipeline import EFFORTS, Pipeline, Request
-from edge8.calibration.precision.cost_model import kind_of
+from edge8.calibration.precision.cost_model import CostModel, kind_of
 from edge8.calibration.precision.frontier import Chooser
 from edge8.exporters.graph.canonical import canonicalize
 from edge8.exporters.graph.nodes import op_of
@@ -161,7 +161,9 @@ def varied_plans(pipeline: Pipeline, target: Target) -> Iterator[tuple[Work, Pla
     stretches = nodes[:third], nodes[third:-third], nodes[-third:], nodes
     ports = pipeline.narrow_ports(target)
     for wide in (None, (), *kinds.values(), *stretches):
-        chooser = Chooser(pipeline.statistics, target, wide or (), wide is not None, ports)
+        chooser = Chooser(
+            CostModel(pipeline.statistics, target), wide or (), wide is not None, ports
+        )
         for price in PRICES if wide is None else PRICES[:1]:
             assignment = chooser.assign(price / chooser.least_time)
             # A kernel that the planner shuns would swamp the times of the others.

@@ -21,14 +21,14 @@ SMALLEST_HALF = 2.0**-24
 ROWS_AT_ONCE = 4096
 
 
-def _limits(format: Format) -> tuple[int, int]:
+def code_limits(format: Format) -> tuple[int, int]:
     top = 2 ** (format.bits - 1) - 1
     return -top - bool(format.block), top
 
 
 def _scales(blocks: Tensor, importance: Tensor, format: Format) -> Tensor:
     """With few codes, it pays to clip the largest weight, or to let it fall between two."""
-    low, high = _limits(format)
+    low, high = code_limits(format)
     largest = blocks.abs().amax(-1, True)
     trials = [
         (largest / (high * reach)).clamp(min=SMALLEST_HALF).half().float()
@@ -85,7 +85,7 @@ def round_blocks(
     weight: Array, format: Format, products: Tensor | None = None, count: int = 0
 ) -> Weights:
     """`products` are the mean products of the input's columns, over `count` rows."""
-    width, (low, high) = weight.shape[1], _limits(format)
+    width, (low, high) = weight.shape[1], code_limits(format)
     block = format.block or width
     importance = torch.ones(width) if products is None else products.diagonal()
     importance = (importance + 0.1 * importance.mean()).reshape(-1, block)

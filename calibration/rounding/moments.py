@@ -34,9 +34,9 @@ class Moments:
     """
 
     def __init__(self, node: ir.Node, batches: int, correlated: bool = True) -> None:
-        self._settings, shape = attributes(node), parameter(node, 1).shape
-        self._kernel, self._groups = shape[2:], self._settings.get("group", 1)
-        self._taps, channels = math.prod(self._kernel), shape[1]
+        self._node, shape = node, parameter(node, 1).shape
+        self._groups = attributes(node).get("group", 1)
+        self._taps, channels = math.prod(shape[2:]), shape[1]
         count = min(math.ceil(self._taps * channels / WIDEST_BLOCK), channels)
         edges = [self._taps * (channels * i // count) for i in range(count + 1)]
         self.blocks = [slice(*pair) for pair in itertools.pairwise(edges) if correlated]
@@ -70,7 +70,7 @@ class Moments:
         else:
             weights = weights[chosen]
         # An error in the mean patch moves every position alike, and pooling does not shrink it.
-        patches = self._patches(x, np.append(chosen, 0)).cpu().numpy()
+        patches = patches_at(self._node, x, np.append(chosen, 0)).cpu().numpy()
         patches[-1] = (weights / total).astype(np.float32) @ patches[:-1]
         shares = np.append(weights, mean_energy).astype(np.float32)
         if held_out and self.blocks and sum(len(w) for _, w in self._held) < self._most:
@@ -82,23 +82,6 @@ class Moments:
         self._pending.append((patches, shares))
         if not self.blocks or sum(len(w) for _, w in self._pending) >= self._most:
             self._flush()
-
-    def _patches(self, x: Tensor, positions: Array) -> Tensor:
-        """What the kernel covers at these positions of the output: taps, then channels."""
-        if not self._kernel:
-            return rows(x, -1).index_select(0, torch.from_numpy(positions).to(x.device))
-        if any(pads := self._settings["pads"]):
-            x = F.pad(x, torch_pads(pads))
-        sizes, strides = x.shape[2:], self._settings["strides"]
-        taps = np.indices(self._kernel).reshape(len(sizes), -1).T * self._settings["dilations"]
-        result = (sizes - taps[-1] - 1) // strides + 1
-        batch, *corner = np.unravel_index(positions, (len(x), *result))
-        starts = np.ravel_multi_index(
-            (batch, *(np.transpose(corner) * strides).T), (len(x), *sizes)
-        )
-        index = (starts[:, None] + np.ravel_multi_index(taps.T, sizes)).ravel()
-        patches = rows(x, 1).index_select(0, torch.from_numpy(index).to(x.device))
-        return patches.reshape(len(positions), -1)
 
     def _flush(self) -> None:
         if not self._pending:
@@ -152,6 +135,23 @@ class Moments:
             patches, weights = _joined(self._held)
             spread = (patches - mean) * np.sqrt(weights)[:, None]
             self.held = torch.from_numpy(self._by_column(spread))
+
+
+def patches_at(layer: ir.Node, x: Tensor, positions: Array) -> Tensor:
+    """What the kernel covers at these positions of the output: taps, then channels."""
+    settings, kernel = attributes(layer), parameter(layer, 1).shape[2:]
+    if not kernel:
+        return rows(x, -1).index_select(0, torch.from_numpy(positions).to(x.device))
+    if any(pads := settings["pads"]):
+        x = F.pad(x, torch_pads(pads))
+    sizes, strides = x.shape[2:], settings["strides"]
+    taps = np.indices(kernel).reshape(len(sizes), -1).T * settings["dilations"]
+    result = (sizes - taps[-1] - 1) // strides + 1
+    batch, *corner = np.unravel_index(positions, (len(x), *result))
+    starts = np.ravel_multi_index((batch, *(np.transpose(corner) * strides).T), (len(x), *sizes))
+    index = (starts[:, None] + np.ravel_multi_index(taps.T, sizes)).ravel()
+    patches = rows(x, 1).index_select(0, torch.from_numpy(index).to(x.device))
+    return patches.reshape(len(positions), -1)
 
 
 def _joined(gathered: Rows) -> tuple[Array, Array]:

@@ -20,6 +20,7 @@ from edge8.exporters.ops.layers import is_depthwise, weight_from_matrix, weight_
 from edge8.exporters.plan.choice import Weights
 from edge8.exporters.plan.encoding import SMALLEST_SCALE, Encoding
 from edge8.exporters.plan.formats import Kernel
+from edge8.exporters.sources.quantizers import learnt_scales
 from edge8.exporters.targets.target import Target
 
 # Two weights that meet two inputs of 255 must sum to no more than this, to fit 16 bits.
@@ -56,6 +57,23 @@ def least_scales(node: ir.Node, reads: Encoding | None) -> Array:
     )
 
 
+def learnt_weights(node: ir.Node, reads: Encoding | None, bound_pairs: bool) -> Weights | None:
+    """The codes and scales that the layer came with, if the kernel can take them."""
+    weight, scales = weight_matrix(node), learnt_scales(node)
+    if scales is None or len(scales) not in (1, len(weight)):
+        return None
+    scales = np.broadcast_to(scales, len(weight)).copy()
+    exact = weight / scales[:, None]
+    codes = nearest_codes(
+        torch.from_numpy(exact), partners_of(node) if bound_pairs else None
+    ).numpy()
+    # No target has the code -128, which torch gives to a row's most negative weight.
+    kept = (np.abs(codes - exact) < 0.05) | ((codes == -127) & (np.rint(exact) == -128))
+    if kept.all() and (scales >= least_scales(node, reads)).all():
+        return Weights(weight_from_matrix(node, codes).astype(np.int8), scales)
+    return None
+
+
 def round_layer(
     node: ir.Node,
     moments: Moments | None,
@@ -65,10 +83,10 @@ def round_layer(
 ) -> tuple[Weights, Array]:
     """The weights and the bias. `moments` are from before `equalization`, which is by column."""
     weight, bias = weight_matrix(node), parameter(node, 2).astype(float)
-    least, partners = least_scales(node, reads), _partners(node) if bound_pairs else None
+    least, partners = least_scales(node, reads), partners_of(node) if bound_pairs else None
     scales = np.maximum(_scales(weight, partners), least).astype(np.float32)
     exact = weight / scales[:, None]
-    codes = _nearest(exact, partners)
+    codes = nearest_codes(torch.from_numpy(exact), partners).numpy()
     if moments is not None and moments.count:
         factor, shift = equalization or (np.ones_like(moments.mean), 0 * moments.mean)
         exact, codes = (array.reshape(len(factor), -1, weight.shape[1]) for array in (exact, codes))
@@ -83,7 +101,7 @@ def round_layer(
     return Weights(codes, scales), bias.astype(np.float32)
 
 
-def _partners(node: ir.Node) -> Array:
+def partners_of(node: ir.Node) -> Array:
     """For each column, the one that x86 kernels add to it: they run along taps, then channels."""
     shape = parameter(node, 1).shape
     sequence = np.arange(math.prod(shape[1:])).reshape(shape[1], -1).T.ravel()
@@ -93,7 +111,7 @@ def _partners(node: ir.Node) -> Array:
     return partners
 
 
-def _pairs(weight: Array, partners: Array) -> tuple[Array, Array]:
+def _pairs(partners: Array) -> tuple[Array, Array]:
     first = np.flatnonzero(partners > np.arange(len(partners)))
     return first, partners[first]
 
@@ -103,7 +121,7 @@ def _scales(weight: Array, partners: Array | None) -> Array:
     finest = np.abs(weight).max(1) / 127
     if partners is None or len(partners) < 2:
         return np.asarray(finest)
-    first, second = _pairs(weight, partners)
+    first, second = _pairs(partners)
     sums = torch.from_numpy(np.abs(weight[:, first] + weight[:, second]))
     top = sums.topk(min(16, len(first))).values.numpy()[:, :, None]
     widest = np.maximum(top[:, 0] / PAIR_LIMIT, finest[:, None])
@@ -113,14 +131,17 @@ def _scales(weight: Array, partners: Array | None) -> Array:
     return np.take_along_axis(trials, errors.argmin(1)[:, None], 1)[:, 0]
 
 
-def _nearest(exact: Array, partners: Array | None) -> Array:
-    codes: Array = np.rint(exact).clip(-127, 127)
+def nearest_codes(
+    exact: torch.Tensor, partners: Array | None, limits: tuple[int, int] = (-127, 127)
+) -> torch.Tensor:
+    """The nearest legal codes to a matrix of weights that are in units of their scale."""
+    codes = exact.round().clamp_(*limits)
     if partners is not None:
-        first, second = _pairs(exact, partners)
+        first, second = _pairs(partners)
         total = codes[:, first] + codes[:, second]
         excess = total - total.clip(-PAIR_LIMIT, PAIR_LIMIT)
-        codes[:, first] -= np.trunc(excess / 2)
-        codes[:, second] -= excess - np.trunc(excess / 2)
+        codes[:, first] -= (excess / 2).trunc()
+        codes[:, second] -= excess - (excess / 2).trunc()
     return codes
 
 
@@ -188,9 +209,3 @@ def bounds_pairs(target: Target | None, node: ir.Node, kernel: Kernel) -> bool:
     """Whether the layer runs on a kernel that can saturate. A depthwise one does not."""
     saturates = bool(target and target.saturating_pairs)
     return saturates and kernel.inputs is not None and not is_depthwise(node)
-
-
-def bound_codes(node: ir.Node, exact: Array, bound_pairs: bool) -> Array:
-    """The nearest legal codes to weights that are in units of their scale."""
-    codes = _nearest(exact.reshape(len(exact), -1), _partners(node) if bound_pairs else None)
-    return codes.reshape(exact.shape).astype(np.int8)

@@ -1,7 +1,8 @@
 """Runs the canonical graph in torch, so that gradients can flow back through it."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -67,6 +68,14 @@ class Evaluator:
         self._sessions: dict[ir.Node, OrtSession] = {}
 
     def __call__(self, feed: Mapping[str, Array], observe: Observer | None = None) -> list[Tensor]:
+        outputs: list[Tensor] = []
+        deque(self.stepwise(feed, outputs, observe), 0)
+        return outputs
+
+    def stepwise(
+        self, feed: Mapping[str, Array], outputs: list[Tensor], observe: Observer | None = None
+    ) -> Iterator[tuple[ir.Node, list[Any]]]:
+        """Stops before each node with its operands, which may be changed. It fills `outputs`."""
         values: dict[ir.Value | None, Any] = {None: None}
         values.update(self.constants.items())
 
@@ -75,16 +84,19 @@ class Evaluator:
             values[value] = result if seen is None else seen
 
         for value in self.model.graph.inputs:
-            x = without_batch(np.asarray(feed[name_of(value)]), rank(value))
-            keep(value, _held(x, self.device))
+            x: Any = feed[name_of(value)]
+            x = x if isinstance(x, Tensor) else np.asarray(x)
+            keep(value, _held(without_batch(x, rank(value)), self.device))
         for node, inputs in self._inputs.items():
-            results = self.run(node, [values[value] for value in inputs])
+            operands = [values[value] for value in inputs]
+            yield node, operands
+            results = self.run(node, operands)
             for value, result in zip(node.outputs, results, strict=False):
                 keep(value, result)
             for read in inputs:
                 if read and self._last_use[read] is node and not read.is_graph_output():
                     values.pop(read, None)
-        return [values[value] for value in self.model.graph.outputs]
+        outputs += [values[value] for value in self.model.graph.outputs]
 
     def run(self, node: ir.Node, operands: list[Any]) -> Sequence[Any]:
         try:

@@ -9,8 +9,7 @@ import numpy as np
 import onnx
 
 from edge8.exporters.boundary import Array, Range, covered
-
-QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
+from edge8.exporters.ops.versions import DEQUANTIZE, QUANTIZE
 
 
 class OnnxFile:

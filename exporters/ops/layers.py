@@ -59,6 +59,11 @@ def is_tied(node: ir.Node) -> bool:
     return is_layer(node) and len(operand(node, 1).consumers()) > 1
 
 
+def reads_any_scale(node: ir.Node) -> bool:
+    """Whether it is a layer whose own weights can undo a scale on each channel of its input."""
+    return is_layer(node) and not is_tied(node) and op_of(node) != "ConvTranspose"
+
+
 def is_depthwise(node: ir.Node) -> bool:
     """Whether the node is a convolution with one filter for each of several channels."""
     if op_of(node) != "Conv" or not is_layer(node):
@@ -81,15 +86,15 @@ def layer_axis(node: ir.Node) -> int:
     return OPS[op_of(node)].channels or 0
 
 
-def weight_matrix(node: ir.Node) -> Array:
-    """A layer's weights with one row for each output channel."""
-    weight = parameter(node, 1)
+def weight_matrix(node: ir.Node, codes: Array | None = None) -> Array:
+    """A layer's weights, or their codes, with one row for each output channel."""
+    weight = parameter(node, 1) if codes is None else codes
     if op_of(node) == "ConvTranspose":
         weight = weight.reshape(attributes(node)["group"], -1, *weight.shape[1:]).swapaxes(1, 2)
     return weight.reshape(len(parameter(node, 2)), -1)
 
 
-def weight_from_matrix(node: ir.Node, matrix: Array) -> Array:
+def weight_from_matrix[T: (Array, Tensor)](node: ir.Node, matrix: T) -> T:
     """The inverse of `weight_matrix`."""
     shape = parameter(node, 1).shape
     if op_of(node) == "ConvTranspose":

@@ -4,6 +4,7 @@ import re
 
 import onnx_ir as ir
 
+QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 QUANTIZED_OPS = re.compile(
     r"(Dynamic)?Quantize.*|Dequantize.*|QLinear.*|.*Integer.*|Q(Gemm|Attention|MoE|Embed.*)"
     r"|MatMul(NBits|Bnb4)|GatherBlockQuantized"

@@ -63,6 +63,15 @@ class Choice:
         return self.form.steps if self.form else ()
 
 
+@dataclass(frozen=True)
+class Swap:
+    """An activation of the source, and the one that stands in for it."""
+
+    layer: str
+    original: str
+    stand_in: str
+
+
 def integer_bias(bias: Array, reads: Encoding, scales: Array) -> tuple[Array, Array]:
     """Its codes and their scales, which are those of the sums that it is added to."""
     steps = np.float32(reads.scale) * scales.astype(np.float32)

@@ -10,7 +10,7 @@ from edge8.exporters.boundary import Lengths, Metadata, PartOf, Port
 from edge8.exporters.graph.nodes import name_of
 from edge8.exporters.graph.program import Program
 from edge8.exporters.ops.table import entry
-from edge8.exporters.plan.choice import Choice, Weights
+from edge8.exporters.plan.choice import Choice, Swap, Weights
 from edge8.exporters.plan.encoding import Encoding
 from edge8.exporters.targets.target import Board, Target
 
@@ -48,6 +48,7 @@ class Plan:
     lengths: Lengths | None = None
     own_ops: bool = False  # whether the file may use ops that only its runtime has
     time: float = 0.0  # as the target's costs predict it
+    swaps: tuple[Swap, ...] = ()
 
     @property
     def model(self) -> ir.Model:

@@ -54,6 +54,7 @@ PLAIN = (
     "lengths",
     "own_ops",
     "time",
+    "swaps",
 )
 
 Record = dict[str, Any]

@@ -15,7 +15,7 @@ from edge8.exporters.graph.nodes import attributes, name_of, op_of
 from edge8.exporters.ops.entry import Trait
 from edge8.exporters.ops.layers import spread_scales
 from edge8.exporters.ops.table import entry, has
-from edge8.exporters.plan.choice import integer_bias
+from edge8.exporters.plan.choice import Steps, integer_bias
 from edge8.exporters.plan.encoding import Encoding
 from edge8.exporters.plan.formats import Format
 from edge8.exporters.plan.forms.accuracy import run_form
@@ -29,6 +29,13 @@ SMALLEST_STEP = 1e-30
 def straight_through(x: Tensor, exact: Tensor) -> Tensor:
     """The values of `x`, with the gradient of `exact`."""
     return exact + (x - exact).detach() if exact.requires_grad else x
+
+
+def _rounded(x: Tensor, encoding: Encoding | None) -> Tensor:
+    if encoding is None or not x.is_floating_point():
+        return x
+    steps = (x / encoding.scale).clamp(*encoding.reach)
+    return encoding.scale * straight_through(steps.round(), steps)
 
 
 def round_rows(x: Tensor, axis: int, format: Format) -> Tensor:
@@ -57,7 +64,7 @@ def unrounded(plan: Plan) -> Run:
 
 
 class Simulator(Evaluator):
-    """Training overrides `scale` and `parameters`, to put what it learns in the plan's place."""
+    """Training overrides `parameters`, `steps` and `round`, with what it has learnt."""
 
     def __init__(self, plan: Plan, device: str = "cpu", signature: str | None = None) -> None:
         super().__init__(plan.program.signatures[signature] if signature else plan.model, device)
@@ -80,8 +87,8 @@ class Simulator(Evaluator):
         offsets = self.plan.offsets
         return [y + offsets[name] if name in offsets else y for name, y in rounded.items()]
 
-    def scale(self, encoding: Encoding) -> float | Tensor:
-        return encoding.scale
+    def steps(self, node: ir.Node) -> Steps:
+        return self.plan.choice(node).steps
 
     def parameters(self, node: ir.Node) -> dict[int, Tensor]:
         """The real values of the node's integer weights and of its bias, by position."""
@@ -97,11 +104,7 @@ class Simulator(Evaluator):
         }
 
     def round(self, x: Tensor, encoding: Encoding | None) -> Tensor:
-        if encoding is None or not x.is_floating_point():
-            return x
-        scale, (least, most) = self.scale(encoding), encoding.reach
-        steps = (x / scale).clamp(least, most)
-        return scale * straight_through(steps.round(), steps)
+        return _rounded(x, encoding)
 
     def run(self, node: ir.Node, operands: list[Any]) -> Sequence[Any]:
         choice = self.plan.choice(node)
@@ -112,11 +115,11 @@ class Simulator(Evaluator):
             operands[position] = values
         results = super().run(node, operands)
         # Other ops' steps only keep 16 bits from overflowing, and lose nothing that 8 would hold.
-        if choice.steps and (op_of(node) == "Activation" or has(node, Trait.SOFTMAX)):
+        if (steps := self.steps(node)) and (
+            op_of(node) == "Activation" or has(node, Trait.SOFTMAX)
+        ):
             x, axis = operands[0].detach(), attributes(node).get("axis", -1)
-            y = run_form(
-                choice.steps, x.movedim(axis, -1), lambda y, step: self.round(y, step.encoding)
-            )
-            y = self.round(y, choice.steps[-1].encoding).movedim(-1, axis)
+            y = run_form(steps, x.movedim(axis, -1), lambda y, step: _rounded(y, step.encoding))
+            y = _rounded(y, steps[-1].encoding).movedim(-1, axis)
             results = [straight_through(y, results[0])]
         return [self.round(y, choice.writes) for y in results]

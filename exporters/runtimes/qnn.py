@@ -10,7 +10,8 @@ from pathlib import Path
 import onnx
 
 from edge8.exporters.errors import Edge8Error
-from edge8.exporters.onnx.reader import DEQUANTIZE, QUANTIZE, OnnxFile
+from edge8.exporters.onnx.reader import OnnxFile
+from edge8.exporters.ops.versions import DEQUANTIZE, QUANTIZE
 from edge8.exporters.runtimes.ort_session import HEXAGON, OrtSession, qnn_is_emulated
 from edge8.exporters.runtimes.placement import PlacedOp, kernel_of
 from edge8.exporters.runtimes.session import Settings

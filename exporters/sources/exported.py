@@ -61,7 +61,7 @@ def _check_ops(program: torch.export.ExportedProgram) -> None:
     for node in program.graph.nodes:
         if (names := argument_names(node.target)) is None:
             continue
-        if "quantize" in str(node.target):
+        if re.search(r"(?<!fake_)quantize", str(node.target)):
             raise Edge8Error(ALREADY_QUANTIZED.format(f"it calls {node.target}"))
         given = {**dict(zip(names, node.args, strict=False)), **node.kwargs}
         random = given.get("train") and (given.get("p") or given.get("dropout"))

@@ -7,14 +7,15 @@ from functools import cache
 import onnx_ir as ir
 
 from edge8.exporters.errors import Edge8Error
-from edge8.exporters.ops.versions import QUANTIZED_OPS
+from edge8.exporters.ops.versions import DEQUANTIZE, QUANTIZE, QUANTIZED_OPS
 
 MAX_NODES = 200_000
 MAX_TENSOR_VALUES = 2**31
 
 ALREADY_QUANTIZED = (
-    "it is already quantised ({}). Give the float model; to measure a quantised file, use "
-    "edge8 compare or edge8 profile."
+    "it is already quantised ({}). Give the float model, or one that only rounds: fake "
+    "quantisation, or pairs of QuantizeLinear and DequantizeLinear. To measure a quantised file, "
+    "use edge8 compare or edge8 profile."
 )
 
 
@@ -47,7 +48,12 @@ def check_nodes(model: ir.Model) -> None:
     except RecursionError:
         raise Edge8Error("its functions call themselves. Export it again.") from None
     for node in all_nodes(model):
-        if QUANTIZED_OPS.fullmatch(node.op_type) and node.op_identifier() not in model.functions:
+        rounds = not node.domain and node.op_type in (QUANTIZE, DEQUANTIZE)
+        if (
+            QUANTIZED_OPS.fullmatch(node.op_type)
+            and not rounds
+            and node.op_identifier() not in model.functions
+        ):
             raise Edge8Error(ALREADY_QUANTIZED.format(f"it has a {node.op_type} node"))
 
 

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from edge8.exporters.boundary import Array, Feed, State, without_batch
 from edge8.exporters.errors import Edge8Error, blamed_on
 from edge8.exporters.sources.buffers import changing_buffers, idle_states
+from edge8.exporters.sources.fake_quantization import with_frozen_quantizers
 from edge8.exporters.sources.limits import ALREADY_QUANTIZED, check_tensor_size
 from edge8.exporters.sources.source import Captured, Forward, Source
 from edge8.exporters.sources.standard import captured, standardize
@@ -41,7 +42,7 @@ def open_module(module: nn.Module, name: str | None = None, files: tuple[Path, .
     stem = re.split(r"[:.]", name)[-1].lower()
     with blamed_on(name, "it cannot be copied as float32", "Call .float().cpu() on it first."):
         _check_module(module)
-        module = _as_float32(module)
+        module = with_frozen_quantizers(_as_float32(module))
 
     buffers: dict[str, str] = {}  # the path of each that is a state, by its input's name
 
@@ -222,7 +223,8 @@ def _evaluating(module: nn.Module) -> Iterator[None]:
 
 def _check_module(module: nn.Module) -> None:
     for path, part in module.named_modules():
-        if re.match(r"torch\.ao\.nn\..*quantized", type(part).__module__):
+        in_float = type(part).__name__.endswith("FloatFunctional")
+        if re.match(r"torch\.ao\.nn\..*quantized", type(part).__module__) and not in_float:
             raise Edge8Error(
                 ALREADY_QUANTIZED.format(f"{path} is a quantised {type(part).__name__}")
             )

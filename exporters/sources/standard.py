@@ -15,6 +15,7 @@ from edge8.exporters.runtimes.open import open_file
 from edge8.exporters.runtimes.runner import Runner
 from edge8.exporters.sources.limits import check_tensor_size
 from edge8.exporters.sources.opset import convert_opset
+from edge8.exporters.sources.quantizers import spell_out_quantizers
 from edge8.exporters.sources.source import Captured
 from edge8.exporters.sources.tensors import to_float32, values
 
@@ -26,7 +27,7 @@ INNERMOST_SCOPE = re.compile(r"'([^']*)', '[^']*'\]$")
 
 
 def standardize(model: ir.Model) -> bool:
-    """Returns whether any tensor changed type, which makes the source a poor reference."""
+    """Returns whether types or quantisers were changed, which makes the source a poor reference."""
     common.RemoveInitializersFromInputsPass()(model)
     model.ir_version = IR_VERSION
     if model.functions:
@@ -41,6 +42,7 @@ def standardize(model: ir.Model) -> bool:
     retyped = to_float32(model)
     common.NameFixPass()(model)
     common.ShapeInferencePass(strict_mode=False)(model)
+    retyped |= spell_out_quantizers(model)
     _forget_anonymous_axes(model)
     _name_axes(model.graph.outputs)
     for value in values(model):

@@ -1,5 +1,6 @@
 """The verdict in words and figures, which every form of the report shares."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -14,7 +15,7 @@ from edge8.reports.tasks.metric import Score
 LEADS = {COLLAPSE: "Collapsed", POOR: "Poor", UNPROVEN: "Unproven"}
 OWN_ADVICE = (
     "Check that calibration had samples like these, and the same preprocessing. If the error is "
-    "acceptable, say so with --min-sqnr or --min-agreement."
+    "acceptable, say so with --min-sqnr or --min-agreement. If not, train with --effort thorough."
 )
 FOREIGN_ADVICE = "Quantise the float model with edge8, or state what you accept with a budget."
 
@@ -212,6 +213,14 @@ def problems(file: FileReport) -> Iterator[str]:
     if file.npu and (left := file.npu.fallbacks):
         ops = ", ".join(dict.fromkeys(fallback.op for fallback in left))
         yield f"The CPU keeps {counted(len(left), 'op')} ({ops}), which the cycles leave out."
+
+
+def about_swaps(file: FileReport) -> Iterator[str]:
+    if kinds := Counter(f"{swap.original} for {swap.stand_in}" for swap in file.swaps):
+        listed = ", ".join(f"{number} {kind}" for kind, number in kinds.most_common())
+        yield f"Swapped: {listed}. The figures are against the original model."
+    if file.swap_saving:
+        yield f"--swap-activations would save an estimated {file.swap_saving:.0%} of the time."
 
 
 def culprit(file: FileReport) -> Finding | None:

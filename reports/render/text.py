@@ -45,6 +45,7 @@ def remarks(file: FileReport) -> Iterator[str]:
         kinds = Counter(f"{layer.op} in {layer.kernel}" for layer in file.not_int8).most_common()
         listed = ", ".join(f"{number} {kind}" for kind, number in kinds[:4])
         yield f"Not in int8: {listed}{', and more' * (len(kinds) > 4)}."
+    yield from summary.about_swaps(file)
     yield from file.caveats
     for said in file.generation.continuations[:1] if file.generation else ():
         yield f"{said.prompt} Float: {said.reference!r}. This file: {said.file!r}."

@@ -46,7 +46,7 @@ class Networks:
         for target in targets:
             path = folder / f"{self.name}_{seed}_{target.name}{target.suffix}"
             try:
-                write_file(pipeline.plan(target)[0], path)
+                write_file(pipeline.select(target).plan, path)
                 runner = open_file(path)
                 [logits] = runner.run({port: images[: runner.sample_limit]})
             except Edge8Error as fault:

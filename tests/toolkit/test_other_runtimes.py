@@ -55,7 +55,9 @@ def assert_as_accurate(python, package, targets, folder):
     for name in ("SiLU", "Hardswish", "GELU", "Mish", "encoder"):
         for target in map(TARGETS.get, targets):
             (own := folder / f"{name} {target.name}").mkdir()
-            write_file(case(name).pipeline.plan(target)[0], default := own / f"a{target.suffix}")
+            write_file(
+                case(name).pipeline.select(target).plan, default := own / f"a{target.suffix}"
+            )
             files |= dict.fromkeys((default, case(name).write(target.name, own, 0)), case(name))
     for path, network in files.items():
         np.savez(f"{path}.in.npz", *open_file(path).stored_inputs(network.pipeline.example))

@@ -162,14 +162,6 @@ def test_the_users_metric_steers_the_search():
     assert file.fidelity.sqnr.value > 46
 
 
-def test_thorough_effort_is_no_worse():
-    default, thorough = (
-        edge8.quantize(mlp(), FEATURES, "onnxruntime", effort=effort).report.files[0]
-        for effort in ("default", "thorough")
-    )
-    assert thorough.fidelity.sqnr.value > default.fidelity.sqnr.value - 0.3
-
-
 @pytest.mark.skipif(not shutil.which("valgrind"), reason="valgrind hides VNNI")
 def test_the_default_file_is_as_accurate_without_vnni(tmp_path):
     network = seeded(

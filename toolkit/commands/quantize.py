@@ -53,6 +53,13 @@ def quantize(
     effort: Annotated[
         Literal["fast", "default", "thorough"], typer.Option(help="Time to spend on accuracy.")
     ] = "default",
+    train_steps: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Train for so many steps.")
+    ] = None,
+    swap_activations: Annotated[
+        bool,
+        typer.Option("--swap-activations", help="Use activations that the target runs for less."),
+    ] = False,
     precision: Annotated[
         Literal["auto", "int8"], typer.Option(help="int8 forbids widening any layer.")
     ] = "auto",
@@ -129,6 +136,8 @@ def quantize(
         weight_bits=4 if weight_bits == "4" else 8,
         context=context,
         effort=effort,
+        train_steps=train_steps,
+        swap_activations=swap_activations,
         io=io,
         hardware=Hardware(macs, memory_mode, on, python, benchmark_model, delegate, cpu, costs),
         assume_vnni=assume_vnni,

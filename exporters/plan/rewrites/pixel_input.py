@@ -65,9 +65,13 @@ def take_pixels(plan: Plan) -> Plan:
     return replace(plan, choices=choices, weights={**plan.weights, **rounded}, boundary=boundary)
 
 
+def less_offsets(feed: Mapping[str, Array], offsets: Mapping[str, float]) -> Feed:
+    return {k: x - np.float32(offsets[k]) if k in offsets else x for k, x in feed.items()}
+
+
 def as_taken(plan: Plan, feed: Mapping[str, Array]) -> Feed:
     """The source's feed as the plan's graph takes it: less its offsets, or as raw pixels."""
-    feed = {k: x - np.float32(plan.offsets[k]) if k in plan.offsets else x for k, x in feed.items()}
+    feed = less_offsets(feed, plan.offsets)
     pixels = Pixels.taken(plan.preprocessing)
     if pixels is None or plan.boundary[pixels.input] != RAW:
         return dict(feed)

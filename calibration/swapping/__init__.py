@@ -1,0 +1,1 @@
+"""Replaces activations by others that the target runs for less."""

@@ -1,0 +1,120 @@
+"""Trains in rounds, and between them spends what was gained on a faster plan.
+
+Each round's file is measured on samples that training never saw. The untrained plan competes too.
+"""
+
+import logging
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate, chain, pairwise
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from edge8.calibration.data.batches import training_batch_size, whole_batches
+from edge8.calibration.data.samples import Samples
+from edge8.calibration.pipeline import Goal, Selection
+from edge8.calibration.swapping.choose import with_swaps
+from edge8.calibration.training.distil import Lessons, distil
+from edge8.calibration.training.loss import Teacher
+from edge8.calibration.training.network import Network
+from edge8.calibration.training.prepared import Draft
+from edge8.exporters.boundary import Feed
+
+log = logging.getLogger(__name__)
+
+# The default length: about ten minutes on one core, as `Probe.work` counts, within these limits.
+WORK, FEWEST_STEPS, MOST_STEPS = 6e10, 100, 2000
+# With speed to gain: each round's share of the steps, and of the rates.
+ROUNDS = ((0.4, 1.0), (0.3, 0.7), (0.2, 0.5), (0.1, 0.3))
+# In dB: the gain that the first round counts on, the move where only the gap's sign is known, and
+# the longest move.
+HOPE, BLIND_MOVE, LONGEST_MOVE = 3.0, 2.0, 4.0
+# So many batches show the spreads of the channels and of the outputs.
+SIZING_BATCHES = 16
+
+
+@dataclass(frozen=True)
+class Training:
+    """`samples` are those that no trial sees. `folder` keeps the checkpoints."""
+
+    samples: Samples
+    steps: int | None = None
+    swaps: bool = False
+    folder: Path | None = None
+
+
+def train(start: Selection, goal: Goal, training: Training) -> Selection:
+    """The fastest that meets the goal, or else the most accurate."""
+
+    def rank(found: Selection) -> tuple[bool, bool, float, float]:
+        short, level = goal.gap(found.plan) > 0, goal.level(found.plan)
+        too_large = bool(goal.fits and not goal.fits(found.plan))
+        return too_large, short, -level if short else found.plan.time, -level
+
+    rivals = chain([start], _rounds(start, goal, training))
+    return min(rivals, key=rank)
+
+
+def _rounds(start: Selection, goal: Goal, training: Training) -> Iterator[Selection]:
+    pipeline, target, request = start.pipeline, start.target, start.pipeline.request
+    model, samples = pipeline.statistics.model, pipeline.as_taken(training.samples)
+    size = training_batch_size(model, samples)
+    feeds = sizing_feeds(model, samples)
+    teacher = Teacher(model, feeds, pipeline.focus, request.device)
+    lessons = Lessons(teacher, samples, size, request.seed, request.device, training.folder)
+    affordable = WORK // (pipeline.statistics.work * size * lessons.batches)
+    total = training.steps or int(np.clip(affordable, FEWEST_STEPS, MOST_STEPS))
+
+    frontier, assignment = start.frontier, start.chosen
+    spends = (goal.budgeted or training.swaps) and goal.gap(start.plan) <= 0
+    allowed = (
+        assignment.noise * _room(goal.gap(start.plan), blind=0) if spends else assignment.noise
+    )
+    hoped = allowed * 10 ** (HOPE / 10)
+    if training.swaps and (student := with_swaps(pipeline, target, lessons, allowed, hoped)):
+        pipeline, left = student
+        frontier, hoped = pipeline.frontier(target), hoped - left
+        spends = True
+    if spends:
+        assignment = frontier.within(hoped)
+    rounds = ROUNDS if spends and len(frontier) > 1 else ((1.0, 1.0),)
+    edges = [round(total * share) for share in accumulate((r[0] for r in rounds), initial=0)]
+    earlier: Network | None = None
+    for (first, last), (_, pace) in zip(pairwise(edges), rounds, strict=True):
+        if first == last:
+            continue
+        network = Network(pipeline.draft(target, assignment), feeds)
+        if earlier:
+            network.take_over(earlier)
+        distil(earlier := network, lessons, range(first, last), total, pace)
+        note = f"Trained for {last:,} steps against the float model, on {len(samples):,} samples."
+        draft = network.plan()
+        found = Selection(
+            pipeline, target, frontier, assignment, replace(draft, notes=(*draft.notes, note))
+        )
+        gap = goal.gap(found.plan)
+        log.debug("After step %d: time %.4g, gap %.2f dB", last, found.plan.time, gap)
+        yield found
+        assignment = frontier.within(assignment.noise * _room(gap))
+
+
+def sizing_feeds(model: ir.Model, samples: Samples) -> list[Feed]:
+    size = training_batch_size(model, samples)
+    return [*whole_batches(model, samples.spread(SIZING_BATCHES * size), size)]
+
+
+def draft_of(found: Selection) -> Draft:
+    """It holds none of the statistics, which are large."""
+    pipeline = found.pipeline
+    feeds = partial(sizing_feeds, found.draft.model, pipeline.as_taken(pipeline.samples))
+    return Draft(found.draft, feeds, pipeline.example, pipeline.statistics.work)
+
+
+def _room(gap: float, blind: float = BLIND_MOVE) -> float:
+    """The factor by which the noise may grow, or must shrink."""
+    move = -gap if math.isfinite(gap) else math.copysign(blind, -gap)
+    return float(10 ** (np.clip(move, -LONGEST_MOVE, LONGEST_MOVE) / 10))
