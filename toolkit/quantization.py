@@ -179,21 +179,21 @@ def quantize(
         )
         refused = _refusals(graph, example, paths)
         del captured  # and the runtime that it may hold
-        pipelines = (
-            {} if prepared else pipelines_for(graph, split.calibration, example, request, chosen)
-        )
+        training, taught, tried = None, split.calibration, split.calibration
+        if request.effort.trains or swap_activations or train_steps:
+            taught, tried = hold_back(tried)
+            training = Training(train_steps, swap_activations, checkpoints)
+        pipelines = {} if prepared else pipelines_for(graph, taught, example, request, chosen)
         work = (
             prepared.origin.work if prepared else max(p.statistics.work for p in pipelines.values())
         )
-        training, tried = None, split.calibration
-        if request.effort.trains or swap_activations or train_steps:
-            taught, tried = hold_back(tried)
-            training = Training(taught, train_steps, swap_activations, checkpoints)
+
         tried = tried.spread(trial_size(work, budget, request.effort, judge))
         reported = len(samples) - len(split.calibration) or len(tried)
         trial = Trial(
             reference, size_and_parts(float_file)[1], tried, budget, reported, work, judge
         )
+        trial = replace(trial, optimism=0) if training else trial  # its samples are fresh
         job = Job(pipelines, trial, folder, hardware, training, prepared)
         written = _run(job, paths, refused)
         del job, pipelines, graph  # the report needs their memory

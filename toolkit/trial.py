@@ -76,6 +76,7 @@ class Trial:
     reported: int
     work: int
     task: Task | None = None
+    optimism: float = OPTIMISM
 
     def __call__(self, path: Path, target: Target) -> Outcome:
         runner, budget = open_file(path, like=self.reference), self.budget
@@ -97,9 +98,9 @@ class Trial:
                 stressed.add(feed, expected, [*map(_stressed, expected, results, strict=True)])
         found = plain.result()
         chance = found.worst_sqnr - (found.worst.low or found.worst_sqnr)
-        margin = OPTIMISM + chance * math.sqrt(1 + len(samples) / self.reported)
+        margin = self.optimism + chance * math.sqrt(1 + len(samples) / self.reported)
         if not limits:
-            aim = target.aim + OPTIMISM + min(chance, MOST_MARGIN)
+            aim = target.aim + self.optimism + min(chance, MOST_MARGIN)
             return Outcome(found, _gap_to_aim(found, aim), margin)
         own = own_score(budget, runner, samples)
         missed = shortfalls(budget, found, metric=own.value if own else None)

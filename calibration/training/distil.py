@@ -32,7 +32,7 @@ DAMPING = 2.0
 SMOOTHING = 0.05
 # The rates rise over so many steps, and then fall to zero.
 WARM_UP = 20
-# The layers' inputs count this many times as much as the outputs at first, and at last not at all.
+# The layers' inputs count this many times as much as the outputs at first, and later a third of it.
 HINT = 30.0
 # A step takes at least so many samples.
 FEWEST_SAMPLES = 4
@@ -82,7 +82,7 @@ def distil(network: Network, lessons: Lessons, steps: range, total: int, pace: f
 
     def losses(step: int, batches: list[tuple[Feed, Any]]) -> Iterator[Tensor]:
         """Roots, so that a few bad samples do not steer every step: with the hints, and without."""
-        simulator, weight = network(), HINT * (1 - step / total)
+        simulator, weight = network(), HINT * (1 - step / total / 1.5)
         for feed, (exact, inner) in batches:
             ours, seen = watching(simulator, feed, hints.watched)
             noise = teacher.noise(ours, exact, feed) + 1e-12

@@ -136,6 +136,7 @@ class Matrix(nn.Module):
             )
             exact = (by_input / softer.exp().reshape(self.groups, 1, -1, 1)).reshape(exact.shape)
         if self.limits:
+            exact = exact.clamp(self.limits[0] - 0.5, self.limits[1] + 0.5)
             exact = straight_through(
                 nearest_codes(exact.detach(), self.partners, self.limits), exact
             )

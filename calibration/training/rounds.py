@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, chain, pairwise
 from pathlib import Path
+from statistics import geometric_mean
 
 import numpy as np
 import onnx_ir as ir
@@ -28,20 +29,20 @@ log = logging.getLogger(__name__)
 
 # The default length: about ten minutes on one core, as `Probe.work` counts, within these limits.
 WORK, FEWEST_STEPS, MOST_STEPS = 6e10, 100, 2000
-# With speed to gain: each round's share of the steps, and of the rates.
-ROUNDS = ((0.4, 1.0), (0.3, 0.7), (0.2, 0.5), (0.1, 0.3))
+# With speed to gain, each round's share of the steps and of the rates, and the dB that the rounds
+# after it are counted on to add.
+ROUNDS = ((0.35, 1.0, 0.6), (0.3, 0.8, 0.3), (0.2, 0.6, 0.0), (0.15, 0.4, 0.0))
 # In dB: the gain that the first round counts on, the move where only the gap's sign is known, and
 # the longest move.
-HOPE, BLIND_MOVE, LONGEST_MOVE = 3.0, 2.0, 4.0
+HOPE, BLIND_MOVE, LONGEST_MOVE = 4.5, 2.0, 4.0
 # So many batches show the spreads of the channels and of the outputs.
 SIZING_BATCHES = 16
 
 
 @dataclass(frozen=True)
 class Training:
-    """`samples` are those that no trial sees. `folder` keeps the checkpoints."""
+    """`folder` keeps the checkpoints."""
 
-    samples: Samples
     steps: int | None = None
     swaps: bool = False
     folder: Path | None = None
@@ -61,7 +62,7 @@ def train(start: Selection, goal: Goal, training: Training) -> Selection:
 
 def _rounds(start: Selection, goal: Goal, training: Training) -> Iterator[Selection]:
     pipeline, target, request = start.pipeline, start.target, start.pipeline.request
-    model, samples = pipeline.statistics.model, pipeline.as_taken(training.samples)
+    model, samples = pipeline.statistics.model, pipeline.as_taken(pipeline.samples)
     size = training_batch_size(model, samples)
     feeds = sizing_feeds(model, samples)
     teacher = Teacher(model, feeds, pipeline.focus, request.device)
@@ -81,10 +82,11 @@ def _rounds(start: Selection, goal: Goal, training: Training) -> Iterator[Select
         spends = True
     if spends:
         assignment = frontier.within(hoped)
-    rounds = ROUNDS if spends and len(frontier) > 1 else ((1.0, 1.0),)
+    rounds = ROUNDS if spends and len(frontier) > 1 else ((1.0, 1.0, 0.0),)
     edges = [round(total * share) for share in accumulate((r[0] for r in rounds), initial=0)]
     earlier: Network | None = None
-    for (first, last), (_, pace) in zip(pairwise(edges), rounds, strict=True):
+    enough: list[float] = []
+    for (first, last), (_, pace, to_come) in zip(pairwise(edges), rounds, strict=True):
         if first == last:
             continue
         network = Network(pipeline.draft(target, assignment), feeds)
@@ -99,7 +101,9 @@ def _rounds(start: Selection, goal: Goal, training: Training) -> Iterator[Select
         gap = goal.gap(found.plan)
         log.debug("After step %d: time %.4g, gap %.2f dB", last, found.plan.time, gap)
         yield found
-        assignment = frontier.within(assignment.noise * _room(gap))
+        # One trial is uncertain by a dB, so all the rounds have a say.
+        enough.append(assignment.noise * _room(gap) + 1e-30)
+        assignment = frontier.within(geometric_mean(enough) * 10 ** (to_come / 10))
 
 
 def sizing_feeds(model: ir.Model, samples: Samples) -> list[Feed]:
