@@ -88,7 +88,7 @@ class Job:
             notes=(*file.notes, *notes),
             draft=draft_of(found),
             frontier=tuple(_frontier(outcome, found.alternatives)),
-            swap_saving=None if plan.swaps else saving_from_swaps(found),
+            swap_saving=None if self.training and self.training.swaps else saving_from_swaps(found),
             advice=advice,
             vast=sum(pipeline.statistics.sizes.values()) > MOST_ELEMENTS,
         )

@@ -181,6 +181,8 @@ def quantize(
         del captured  # and the runtime that it may hold
         training, taught, tried = None, split.calibration, split.calibration
         if request.effort.trains or swap_activations or train_steps:
+            if len(tried) < 2:
+                raise Edge8Error("there are too few samples to keep some from training. Give more.")
             taught, tried = hold_back(tried)
             training = Training(train_steps, swap_activations, checkpoints)
         pipelines = {} if prepared else pipelines_for(graph, taught, example, request, chosen)

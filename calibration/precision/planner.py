@@ -275,7 +275,7 @@ class _Planner:
         for position in entry(node).weights:
             name = name_of(node.inputs[position])
             if shared := self.weights.get(name):
-                roomy = not layer or (shared.scales >= least_scales(node, reads)).all()
+                roomy = not (layer and reads) or (shared.scales >= least_scales(node, reads)).all()
                 if self.layouts[name] == layout and roomy:
                     bias = self._tied_bias(node, shared) if layer else None
                     continue

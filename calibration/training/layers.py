@@ -115,8 +115,7 @@ class Matrix(nn.Module):
         }.items():
             self.register_buffer(name, torch.tensor(x, dtype=torch.float32), persistent=False)
         self.change = nn.Parameter(torch.zeros(exact.shape))
-        # Runtimes hold the scales of blocks in 16 bits, so those stay.
-        self.gain = nn.Parameter(torch.zeros(len(exact)), requires_grad=not self.in_blocks)
+        self.gain = nn.Parameter(torch.zeros(len(exact)))
 
     @property
     def in_blocks(self) -> bool:
@@ -126,7 +125,7 @@ class Matrix(nn.Module):
         """The codes and each row's gain. The arguments are logarithms, by output and by input."""
         exact = torch.addcmul(self.start, self.change, self.unit)
         gain: Tensor = self.gain
-        if louder is not None and not self.in_blocks:
+        if louder is not None:
             gain = gain + louder
         if softer is not None and is_depthwise(self.node):
             gain = gain - softer
@@ -140,7 +139,8 @@ class Matrix(nn.Module):
             exact = straight_through(
                 nearest_codes(exact.detach(), self.partners, self.limits), exact
             )
-        return exact, gain.exp()
+        # Runtimes hold the scales of blocks in 16 bits, so those stay.
+        return exact, torch.ones_like(gain) if self.in_blocks else gain.exp()
 
     def rounded(self, codes: Tensor, gain: Tensor) -> Weights:
         assert self.planned

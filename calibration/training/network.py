@@ -12,10 +12,16 @@ from edge8.calibration.training.layers import Bias, Matrix, spreads
 from edge8.calibration.training.ranges import Ranges, Rounding, with_encodings
 from edge8.exporters.boundary import Feed
 from edge8.exporters.graph.evaluate import Evaluator
-from edge8.exporters.graph.nodes import name_of, op_of, operand, set_constant, sole_reader
+from edge8.exporters.graph.nodes import (
+    name_of,
+    op_of,
+    operand,
+    parameter,
+    set_constant,
+    sole_reader,
+)
 from edge8.exporters.graph.program import Program
 from edge8.exporters.ops.layers import layer_axis, reads_any_scale, weight_from_matrix
-from edge8.exporters.ops.table import entry
 from edge8.exporters.plan.choice import Choice
 from edge8.exporters.plan.encoding import Encoding
 from edge8.exporters.plan.plan import Plan
@@ -103,6 +109,9 @@ class Network(nn.Module):
             if name in rounded:
                 rounded[name] = self.kernel_of[value].rounded(codes, gain)
         for old, node in zip(self.start.model.graph, model.graph, strict=True):
+            for position, value in enumerate(old.inputs if old not in biases else ()):
+                if value in weights and position not in self.start.rounded(old):
+                    set_constant(node, position, parameter(old, position))  # it is not trained
             if old in biases:
                 set_constant(node, 2, bias := _array(biases[old]))
                 if choices[old].bias is not None:
@@ -152,7 +161,7 @@ class _Learning(Simulator):
     def parameters(self, node: ir.Node) -> dict[int, Tensor]:
         if node in self.biases:
             return {1: self.weights[operand(node, 1)], 2: self.biases[node]}
-        tied = (i for i in entry(node).weights if node.inputs[i] in self.weights)
+        tied = (i for i in self._fixed[node] if node.inputs[i] in self.weights)
         return self._fixed[node] | {i: self.weights[operand(node, i)] for i in tied}
 
     def steps(self, node: ir.Node) -> Any:

@@ -189,3 +189,19 @@ def test_a_qdq_file_keeps_its_scales_where_the_target_can(target, kept, tmp_path
     assert file.fidelity.sqnr.value > (45 if kept == 3 else 30)
     found = open_file(result.files[target]).run({"input": FRESH})[0]
     assert sqnr(model(torch.tensor(FRESH)).detach(), found) > 25
+
+
+def test_a_table_tied_to_a_head_of_four_bits_is_planned_and_trained_as_one():
+    def build():
+        table, head = nn.Embedding(100, 64), nn.Linear(64, 100, bias=False)
+        head.weight = table.weight
+        return nn.Sequential(table, nn.Linear(64, 64), nn.Tanh(), head)
+
+    tokens = np.random.default_rng(0).integers(100, size=(60, 8))
+    prepared = edge8.prepare(seeded(build), tokens, "litert", weight_bits=4).eval()
+    for seed, parameter in enumerate(prepared.parameters()):
+        parameter.data += 0.1 * torch.tensor(normal(*parameter.shape, seed=seed))
+    result = edge8.quantize(prepared, tokens)
+    found = open_file(result.files["litert"]).run({"input": tokens[:4]})[0]
+    assert sqnr(prepared(torch.tensor(tokens[:4])).detach(), found) > 38
+    assert result.report.files[0].fidelity.sqnr.value < 25
