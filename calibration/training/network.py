@@ -109,8 +109,8 @@ class Network(nn.Module):
             if name in rounded:
                 rounded[name] = self.kernel_of[value].rounded(codes, gain)
         for old, node in zip(self.start.model.graph, model.graph, strict=True):
-            for position, value in enumerate(old.inputs if old not in biases else ()):
-                if value in weights and position not in self.start.rounded(old):
+            for position, read in enumerate(old.inputs if old not in biases else ()):
+                if read in weights and position not in self.start.rounded(old):
                     set_constant(node, position, parameter(old, position))  # it is not trained
             if old in biases:
                 set_constant(node, 2, bias := _array(biases[old]))

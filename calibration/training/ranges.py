@@ -19,6 +19,8 @@ from edge8.exporters.plan.plan import Plan
 
 # An end stays within this factor of where it began.
 REACH = 16.0
+# With fewer codes than this on one side of zero, a move of the zero point would be a leap.
+FEWEST_CODES = 16
 
 
 class Rounding(torch.autograd.Function):
@@ -53,23 +55,38 @@ class Ranges(nn.Module):
 
     start: Tensor
     ceilings: Tensor
+    tied: Tensor
 
     def __init__(self, plan: Plan) -> None:
         super().__init__()
         bounds = _free(plan)
         self.encodings = [*bounds]
         start = torch.tensor([(e.low, e.high) for e in bounds]).reshape(-1, 2)
-        room = (torch.tensor([*bounds.values()]).reshape(-1, 2) / start).nan_to_num(1, REACH, REACH)
+        room = (torch.tensor([*bounds.values()]).reshape(-1, 2) / start).nan_to_num(
+            REACH, REACH, REACH
+        )
+        room = room.where(start != 0, REACH).amin(1, keepdim=True)
         self.register_buffer("start", start, persistent=False)
         self.register_buffer("ceilings", room.clamp(1, REACH).log(), persistent=False)
+        tied = [
+            min(-e.reach[0], e.reach[1]) < FEWEST_CODES or math.isfinite(min(map(abs, own)))
+            for e, own in bounds.items()
+        ]
+        self.register_buffer("tied", torch.tensor(tied, dtype=torch.bool), persistent=False)
         self.growth = nn.Parameter(torch.zeros_like(start))
 
     def forward(self) -> dict[Encoding, tuple[Encoding, Tensor]]:
         """By the plan's encoding: the one that it has become, and that one's ends."""
-        ends = self.start * self.growth.clamp(min=-math.log(REACH)).clamp(max=self.ceilings).exp()
-        moved = self.growth.detach().any(1).tolist()
+        growth = torch.where(self.tied[:, None], self.growth[:, :1], self.growth)
+        ends = self.start * growth.clamp(min=-math.log(REACH)).clamp(max=self.ceilings).exp()
+        moved = growth.detach().any(1).tolist()
         rows = zip(self.encodings, ends.tolist(), ends.unbind(), moved, strict=True)
-        return {e: (Encoding.covering(*now) if new else e, own) for e, now, own, new in rows}
+        return {e: (_spanning(*now) if new else e, own) for e, now, own, new in rows}
+
+
+def _spanning(low: float, high: float) -> Encoding:
+    """Its scale follows the ends smoothly, as the gradient assumes."""
+    return Encoding((high - low) / 255, round(-255 * low / (high - low)) - 128)
 
 
 def _free(plan: Plan) -> dict[Encoding, tuple[float, float]]:

@@ -142,8 +142,8 @@ class LanguageModel:
         tokens = [torch.tensor(one[: np.clip(shared, 1, length)]).long().expand(count, -1)]
         random, cache = torch.Generator().manual_seed(seed), None
         for _ in track(range(left := length - tokens[0].shape[1]), "Writing chats", left):
-            found = self.module(tokens[-1], past_key_values=cache, use_cache=True)
-            cache, chances = found.past_key_values, (found.logits[:, -1] / TEMPERATURE).softmax(-1)
+            found = self.module(tokens[-1], cache=cache, use_cache=True)
+            cache, chances = found.cache, (found.logits[:, -1] / TEMPERATURE).softmax(-1)
             tokens.append(torch.multinomial(chances, 1, generator=random))
         return torch.cat(tokens, 1).numpy()
 
