@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from edge8.calibration.data.stored import Spool
-from edge8.calibration.data.windows import read_windows, with_chats
+from edge8.calibration.data.windows import as_chats, read_windows
 from edge8.calibration.equalization.rotation import equalize_gates, rotate_stream, rotate_values
 from edge8.calibration.language import Rounded, plan_within, round_layers
 from edge8.calibration.resources import return_freed_memory
@@ -82,9 +82,8 @@ class LanguageJob:
             if len(tokens) + REPLY_TOKENS + min(CHUNKS) <= context
         }
 
-        mixed = with_chats(windows, source, self.seed)
-        model, notes = self._graph(source, mixed, context)
-        feeds = [*map(feed_of, mixed)]
+        model, notes = self._graph(source, as_chats(windows, vocabulary), context)
+        feeds = [*map(feed_of, as_chats(windows, vocabulary))]
         options = round_layers(model, feeds, widths, self.seed, self.device)
         for name in options:  # only the codes are written
             value = model.graph.initializers[name]

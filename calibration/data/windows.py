@@ -10,7 +10,7 @@ import numpy as np
 from edge8.calibration.data.sheets import read_lines
 from edge8.exporters.boundary import Array
 from edge8.exporters.errors import Edge8Error, blamed_on
-from edge8.exporters.sources.language import LanguageModel, Vocabulary
+from edge8.exporters.sources.language import Vocabulary
 
 # More than this many characters for a token are seldom needed.
 CHARACTERS_OF_A_TOKEN = 24
@@ -45,9 +45,10 @@ def read_windows(data: Any, vocabulary: Vocabulary, length: int, count: int) -> 
     )
 
 
-def with_chats(windows: Array, source: LanguageModel, seed: int) -> Array:
-    """Every fourth gives way to a chat that the model makes up, for that is what it will read."""
-    windows = windows.copy()
-    if source.vocabulary.template and len(chats := windows[3::4]):
-        chats[:] = source.chats(len(chats), chats.shape[1], seed)
+def as_chats(windows: Array, vocabulary: Vocabulary) -> Array:
+    """Every fourth becomes a question and its answer, so that the template's tokens are met."""
+    windows, length = windows.copy(), windows.shape[1]
+    for window in windows[3::4] if vocabulary.template else ():
+        question = vocabulary.prompt(vocabulary.tokenizer.decode(window[1 : length // 8]))
+        window[:] = np.append(question, window[length // 8 :])[:length]
     return windows

@@ -140,7 +140,14 @@ class LiteRtLm(Generator):
     def _model(self) -> tuple[Any, dict[str, Any], bytes]:
         """One buffer is both a cache's input and its output, so it is updated in place."""
         content = self.content.tobytes()
-        model = import_module("ai_edge_litert.compiled_model").CompiledModel.from_buffer(content)
+        # It would otherwise log as the process ends, after the command's last line.
+        lite = import_module("ai_edge_litert.environment")
+        options = lite.EnvironmentOptions(
+            runtime_path=str(Path(lite.__file__ or "").parent),
+            min_logger_severity=lite.LogSeverity.ERROR,
+        )
+        compiled = import_module("ai_edge_litert.compiled_model").CompiledModel
+        model = compiled.from_buffer(content, environment=lite.Environment.create(options=options))
         signatures = model.get_signature_list()
         names = [name for name in signatures["decode"]["inputs"] if name.startswith("kv_cache")]
         caches = {name: model.create_input_buffer_by_name("decode", name) for name in names}

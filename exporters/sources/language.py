@@ -14,15 +14,11 @@ from edge8.exporters.errors import Edge8Error, blamed_on
 from edge8.exporters.graph.decoders import LOGITS, POSITIONS, TOKENS, attentions, feed_of
 from edge8.exporters.graph.nodes import DOMAIN
 from edge8.exporters.ops.attention import attend
-from edge8.exporters.progress import track
 from edge8.exporters.sources.folder import read_config
 from edge8.exporters.sources.pretrained import library, load_transformer
 from edge8.exporters.sources.source import silenced
 from edge8.exporters.sources.standard import standardize
 from edge8.exporters.sources.torch_graph import REMEDY, UNEXPORTABLE, export_graph, name_boundary
-
-# As chats are usually sampled.
-TEMPERATURE = 0.8
 
 
 class _Decoder(nn.Module):
@@ -133,19 +129,6 @@ class LanguageModel:
                 [t for t in made[0, len(prompt) :].tolist() if t not in stops]
             )
         )
-
-    @torch.no_grad()
-    def chats(self, count: int, length: int, seed: int) -> Array:
-        """Given only the template up to where the user speaks, it writes both sides."""
-        one, other = map(self.vocabulary.prompt, ("What", "Please"))
-        shared = next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), 1)
-        tokens = [torch.tensor(one[: np.clip(shared, 1, length)]).long().expand(count, -1)]
-        random, cache = torch.Generator().manual_seed(seed), None
-        for _ in track(range(left := length - tokens[0].shape[1]), "Writing chats", left):
-            found = self.module(tokens[-1], cache=cache, use_cache=True)
-            cache, chances = found.cache, (found.logits[:, -1] / TEMPERATURE).softmax(-1)
-            tokens.append(torch.multinomial(chances, 1, generator=random))
-        return torch.cat(tokens, 1).numpy()
 
     def capture(self) -> ir.Model:
         """The graph, for any number of tokens. The module is let go, for the memory's sake."""
