@@ -27,7 +27,7 @@ from edge8.exporters.boundary import Feed
 
 log = logging.getLogger(__name__)
 
-# The default length: about ten minutes on one core, as `Probe.work` counts, within these limits.
+# The default length: ten minutes or more on one core, as `Probe.work` counts, within these limits.
 WORK, FEWEST_STEPS, MOST_STEPS = 6e10, 100, 2000
 # With speed to gain, each round's share of the steps and of the rates, and the dB that the rounds
 # after it are counted on to add.
