@@ -15,7 +15,7 @@ from torch import Tensor
 from edge8.calibration.data.samples import Samples
 from edge8.calibration.resources import ahead
 from edge8.calibration.training.augment import augmented_batch
-from edge8.calibration.training.loss import Hints, Teacher, watching
+from edge8.calibration.training.loss import InnerLoss, Teacher, watching
 from edge8.calibration.training.network import Network
 from edge8.exporters.boundary import Feed
 from edge8.exporters.progress import track
@@ -63,7 +63,7 @@ class Lessons:
 def distil(network: Network, lessons: Lessons, steps: range, total: int, pace: float = 1.0) -> None:
     """One round: these `steps` of the `total`, at `pace` times the rates."""
     network.to(lessons.device).train()
-    teacher, hints = lessons.teacher, Hints(lessons.teacher, network.spreads, lessons.device)
+    teacher, hints = lessons.teacher, InnerLoss(lessons.teacher, network.spreads, lessons.device)
     named = [(name, p) for name, p in network.named_parameters() if p.requires_grad and p.numel()]
     groups = [
         {"params": own, "rate": rate}

@@ -40,7 +40,7 @@ FLOOR = 0.1
 
 
 @dataclass(frozen=True)
-class Spread:
+class Variation:
     """By channel."""
 
     mean: Array
@@ -54,7 +54,7 @@ class Spread:
         )
 
 
-def spreads(evaluate: Evaluator, feeds: Iterable[Feed]) -> dict[ir.Node, list[Spread]]:
+def spreads(evaluate: Evaluator, feeds: Iterable[Feed]) -> dict[ir.Node, list[Variation]]:
     """Those of each layer's input and result."""
     layers = [n for n in evaluate.model.graph if is_layer(n) and is_live(operand(n))]
     axes = {v: layer_axis(node) for node in layers for v in (operand(node), node.outputs[0])}
@@ -68,11 +68,11 @@ def spreads(evaluate: Evaluator, feeds: Iterable[Feed]) -> dict[ir.Node, list[Sp
             )
             sums[value, axis] = sums.get((value, axis), 0) + new.nan_to_num() * len(table)
 
-    def spread(value: ir.Value, axis: int) -> Spread:
+    def spread(value: ir.Value, axis: int) -> Variation:
         count, total, squares = sums[value, axis].cpu().numpy()
         mean = total / count.clip(1)
         deviation = np.sqrt((squares / count.clip(1) - mean**2).clip(0))
-        return Spread(mean, deviation)
+        return Variation(mean, deviation)
 
     known = set(layers)
     with torch.no_grad():
@@ -81,7 +81,7 @@ def spreads(evaluate: Evaluator, feeds: Iterable[Feed]) -> dict[ir.Node, list[Sp
     return {n: [spread(v, layer_axis(n)) for v in (operand(n), n.outputs[0])] for n in layers}
 
 
-class Matrix(nn.Module):
+class LayerWeights(nn.Module):
     """One tensor of weights, as a matrix. Integer ones are held in steps of their scale."""
 
     start: Tensor
@@ -89,7 +89,7 @@ class Matrix(nn.Module):
     steps: Tensor
     unit: Tensor
 
-    def __init__(self, plan: Plan, node: ir.Node, reads: Spread, writes: Spread) -> None:
+    def __init__(self, plan: Plan, node: ir.Node, reads: Variation, writes: Variation) -> None:
         super().__init__()
         self.node, kernel, exact = node, plan.choice(node).kernel, weight_matrix(node)
         self.planned, self.limits = plan.rounded(node).get(1), None
@@ -156,7 +156,7 @@ class Bias(nn.Module):
     centre: Tensor
     unit: Tensor
 
-    def __init__(self, plan: Plan, node: ir.Node, reads: Spread, writes: Spread) -> None:
+    def __init__(self, plan: Plan, node: ir.Node, reads: Variation, writes: Variation) -> None:
         super().__init__()
         planned = plan.choice(node).bias
         buffers = {

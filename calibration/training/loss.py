@@ -10,7 +10,7 @@ from torch import Tensor
 
 from edge8.calibration.statistics.focus import Focus
 from edge8.calibration.statistics.signal import Signal, column_axis, real_positions
-from edge8.calibration.training.layers import Spread, spreads
+from edge8.calibration.training.layers import Variation, spreads
 from edge8.exporters.boundary import Feed
 from edge8.exporters.graph.evaluate import Evaluator
 from edge8.exporters.graph.nodes import is_live, operand
@@ -72,13 +72,13 @@ def watching(
     return evaluate(feed, lambda v, x: seen.update({v: x}) if v in watched else None), seen
 
 
-class Hints:
+class InnerLoss:
     """Holds each layer's input to the teacher's, which tells far more than the outputs alone.
 
     Equalization and stand-ins rescale channels, so the teacher's are first given the same spread.
     """
 
-    def __init__(self, teacher: Teacher, own: Mapping[ir.Node, Spread], device: str) -> None:
+    def __init__(self, teacher: Teacher, own: Mapping[ir.Node, Variation], device: str) -> None:
         theirs = {node.name: (operand(node), spread) for node, spread in teacher.spreads.items()}
         self._pairs: dict[ir.Value, tuple[ir.Value, int, Tensor, float]] = {}
         for node, spread in own.items():

@@ -8,7 +8,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from edge8.calibration.training.layers import Bias, Matrix, spreads
+from edge8.calibration.training.layers import Bias, LayerWeights, spreads
 from edge8.calibration.training.ranges import Ranges, Rounding, with_encodings
 from edge8.exporters.boundary import Feed
 from edge8.exporters.graph.evaluate import Evaluator
@@ -40,7 +40,7 @@ class Network(nn.Module):
         self.start, self.ranges = plan, Ranges(plan)
         found = spreads(Evaluator(plan.model), feeds)
         first = {operand(node, 1): node for node in reversed(found)}
-        self.kernel_of = {v: Matrix(plan, node, *found[node]) for v, node in first.items()}
+        self.kernel_of = {v: LayerWeights(plan, node, *found[node]) for v, node in first.items()}
         self.bias_of = {node: Bias(plan, node, *found[node]) for node in found}
         self.kernels = nn.ModuleList(self.kernel_of.values())
         self.biases = nn.ModuleList(self.bias_of.values())

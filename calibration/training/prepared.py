@@ -26,7 +26,7 @@ class Draft:
 
 
 @dataclass(frozen=True)
-class Origin:
+class Provenance:
     """The float model, how its data is read, and what `Draft` says of its samples."""
 
     model: Any
@@ -44,7 +44,7 @@ class Prepared(nn.Module):
     def __init__(self, draft: Draft, source: Any, settings: Mapping[str, Any]) -> None:
         super().__init__()
         self.network = Network(draft.plan, draft.feeds())
-        self.origin = Origin(source, settings, draft.example, draft.work)
+        self.origin = Provenance(source, settings, draft.example, draft.work)
 
     def plan(self) -> Plan:
         """The finished plan, with what has been learnt so far."""

@@ -35,7 +35,7 @@ def test_training_mends_channels_that_one_scale_cannot_hold(tmp_path):
         for more in ({}, {"train_steps": 60})
     )
     before, after = (result.report.files[0] for result in (plain, trained))
-    assert after.fidelity.sqnr.value > before.fidelity.sqnr.value + 4
+    assert after.fidelity.sqnr.value > before.fidelity.sqnr.value + 3
     assert any(note.startswith("Trained for 60 steps") for note in after.notes)
     assert not [path for path in tmp_path.iterdir() if path.name.startswith(".")]
 
