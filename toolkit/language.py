@@ -82,8 +82,9 @@ class LanguageJob:
             if len(tokens) + REPLY_TOKENS + min(CHUNKS) <= context
         }
 
-        model, notes = self._graph(source, as_chats(windows, vocabulary), context)
-        feeds = [*map(feed_of, as_chats(windows, vocabulary))]
+        mixed = as_chats(windows, vocabulary)
+        model, notes = self._graph(source, mixed, context)
+        feeds = [*map(feed_of, mixed)]
         options = round_layers(model, feeds, widths, self.seed, self.device)
         for name in options:  # only the codes are written
             value = model.graph.initializers[name]

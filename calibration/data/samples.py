@@ -106,9 +106,9 @@ class Samples:
 
     def batches(self, size: int) -> Iterator[Feed]:
         """Stacks of up to `size` consecutive samples of equal shape."""
-        for _, alike in itertools.groupby(self, key=_shapes):
+        for _, alike in itertools.groupby(self, key=shapes_of):
             while group := list(itertools.islice(alike, size)):
-                yield _stack(group)
+                yield stacked(group)
 
     def examples(self, any_batch: bool = False) -> list[Feed]:
         """Batches for `Source.capture`: between them, every axis that varies does so."""
@@ -123,9 +123,9 @@ class Samples:
             if not differing <= varying:
                 examples.append(feed)
                 varying |= differing
-        batches = [_stack([feed] * self.batch_size) for feed in examples]
+        batches = [stacked([feed] * self.batch_size) for feed in examples]
         largest = max(examples, key=lambda feed: sum(x.size for x in feed.values()))
-        return batches + [_stack([largest] * 2)] * (any_batch and self.batch_size == 1)
+        return batches + [stacked([largest] * 2)] * (any_batch and self.batch_size == 1)
 
     def digest(self) -> str:
         """SHA-256 of the samples as the model receives them."""
@@ -144,9 +144,9 @@ def turns_within(groups: Array) -> Array:
     return turns
 
 
-def _shapes(feed: Feed) -> list[tuple[int, ...]]:
+def shapes_of(feed: Feed) -> list[tuple[int, ...]]:
     return [array.shape for array in feed.values()]
 
 
-def _stack(feeds: Sequence[Feed]) -> Feed:
+def stacked(feeds: Sequence[Feed]) -> Feed:
     return {name: np.stack([feed[name] for feed in feeds]) for name in feeds[0]}

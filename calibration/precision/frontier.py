@@ -122,8 +122,8 @@ class Frontier(Sequence[Assignment]):
 
     def reaching(self, sqnr: float) -> Assignment:
         """The fastest that should have this SQNR, or else the one that is best for its time."""
-        self.sharpen(noise := 10 ** (-sqnr / 10))
-        return next((a for a in self if a.noise <= noise), min(self, key=lambda a: a.objective))
+        found = self.within(noise := 10 ** (-sqnr / 10))
+        return found if found.noise <= noise else min(self, key=lambda a: a.objective)
 
     def within(self, noise: float) -> Assignment:
         """The fastest that should have no more noise, or else the most accurate."""

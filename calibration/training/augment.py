@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from edge8.calibration.data.samples import Samples
+from edge8.calibration.data.samples import Samples, shapes_of, stacked
 from edge8.exporters.boundary import Array, Feed
 
 # A picture has at least so many pixels each way, and a sound so many values.
@@ -28,9 +28,7 @@ def augmented_batch(samples: Samples, size: int, random: np.random.Generator) ->
         if not samples.state and random.random() > UNCHANGED:
             feed = {name: augmented(x, other[name], random) for name, x in feed.items()}
         feeds.append(feed)
-    shapes = [x.shape for x in feeds[0].values()]
-    feeds = [feed if [x.shape for x in feed.values()] == shapes else feeds[0] for feed in feeds]
-    return {name: np.stack([feed[name] for feed in feeds]) for name in feeds[0]}
+    return stacked([f if shapes_of(f) == shapes_of(feeds[0]) else feeds[0] for f in feeds])
 
 
 def augmented(x: Array, other: Array, random: np.random.Generator) -> Array:

@@ -64,7 +64,7 @@ def distil(network: Network, lessons: Lessons, steps: range, total: int, pace: f
     """One round: these `steps` of the `total`, at `pace` times the rates."""
     network.to(lessons.device).train()
     teacher, hints = lessons.teacher, InnerLoss(lessons.teacher, network.spreads, lessons.device)
-    named = [(name, p) for name, p in network.named_parameters() if p.requires_grad and p.numel()]
+    named = [(name, p) for name, p in network.named_parameters() if p.numel()]
     groups = [
         {"params": own, "rate": rate}
         for kind, rate in RATES.items()

@@ -9,7 +9,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from edge8.exporters.graph.nodes import op_of
+from edge8.exporters.graph.nodes import constant, op_of
 from edge8.exporters.ops.function import function_of
 from edge8.exporters.ops.table import entry
 from edge8.exporters.plan.choice import Choice
@@ -99,14 +99,11 @@ def _free(plan: Plan) -> dict[Encoding, tuple[float, float]]:
             found.setdefault(encoding, (-math.inf, math.inf))
         if entry(node).fixed and op_of(node) != "Activation":
             fixed.update([*choice.reads, choice.writes])
-        fixed.update(e for e, v in zip(choice.reads, node.inputs, strict=False) if _is_constant(v))
+        operands = zip(choice.reads, node.inputs, strict=False)
+        fixed.update(e for e, value in operands if constant(value) is not None)
         if choice.form and (clip := function_of(node).clips_to):
             found[choice.writes] = clip
     return {e: bounds for e, bounds in found.items() if e and e.bits == 8 and e not in fixed}
-
-
-def _is_constant(value: ir.Value | None) -> bool:
-    return value is not None and value.const_value is not None
 
 
 def with_encodings(plan: Plan, node: ir.Node, new: Mapping[Encoding, Encoding]) -> Choice:
