@@ -89,12 +89,13 @@ def _rounds(start: Selection, goal: Goal, training: Training) -> Iterator[Select
     for (first, last), (_, pace, to_come) in zip(pairwise(edges), rounds, strict=True):
         if first == last:
             continue
-        network = Network(pipeline.draft(target, assignment), feeds)
+        # The samples and the teacher lack the ports' offsets, so the network must too.
+        network = Network(replace(pipeline.draft(target, assignment), offsets={}), feeds)
         if earlier:
             network.take_over(earlier)
         distil(earlier := network, lessons, range(first, last), total, pace)
         note = f"Trained for {last:,} steps against the float model, on {len(samples):,} samples."
-        draft = network.plan()
+        draft = replace(network.plan(), offsets=request.offsets)
         found = Selection(
             pipeline, target, frontier, assignment, replace(draft, notes=(*draft.notes, note))
         )

@@ -205,3 +205,20 @@ def test_a_table_tied_to_a_head_of_four_bits_is_planned_and_trained_as_one():
     found = open_file(result.files["litert"]).run({"input": tokens[:4]})[0]
     assert sqnr(prepared(torch.tensor(tokens[:4])).detach(), found) > 38
     assert result.report.files[0].fidelity.sqnr.value < 25
+
+
+def test_training_starts_near_its_teacher_where_ports_have_offsets(monkeypatch):
+    model, noises = mlp(), []
+    with torch.no_grad():
+        model[0].bias -= 50 * model[0].weight.sum(1)
+        model[2].bias += 100
+
+    def measure(network, lessons, *_):
+        feed, teacher = lessons.teacher.feeds[0], lessons.teacher
+        with torch.no_grad():
+            noises.append(float(teacher.noise(network()(feed), teacher(feed)[0], feed)))
+
+    monkeypatch.setattr(rounds, "distil", measure)
+    result = edge8.quantize(model, FEATURES + 50, "litert", io="int8", train_steps=1)
+    assert json.loads(result.plans["litert"])["offsets"]
+    assert 0 < noises[0] < 0.01
