@@ -81,8 +81,13 @@ def gradients_of(evaluate: Evaluator, feeds: Sequence[Feed], seed: int) -> dict[
             (x := x if x.requires_grad else x.detach().requires_grad_()).register_hook(note)
         return x
 
+    # What waits for the backward pass takes most of the memory, and need not be exact.
+    in_half = torch.autograd.graph.saved_tensors_hooks(
+        lambda x: x.detach().bfloat16() if x.requires_grad else x,
+        lambda x: x.float() if x.dtype == torch.bfloat16 else x,
+    )
     for index, feed in enumerate(track(feeds, "Weighing the layers", len(feeds))):  # noqa: B007
-        with torch.enable_grad():
+        with torch.enable_grad(), in_half:
             (logits,) = evaluate(feed, observe)
         roots = logits.detach().softmax(-1).sqrt_()
         signs = torch.randint(2, roots.shape[-1:], generator=random) * 2.0 - 1

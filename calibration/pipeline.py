@@ -16,6 +16,7 @@ from edge8.calibration.equalization.apply import proved
 from edge8.calibration.equalization.fit import fit_equalizations
 from edge8.calibration.equalization.groups import find_groups
 from edge8.calibration.equalization.offsets import without_offsets
+from edge8.calibration.equalization.partition import find_blocks, partitioned
 from edge8.calibration.equalization.splitting import split_outputs
 from edge8.calibration.graphs import graphs_for
 from edge8.calibration.precision.cost_model import CostModel
@@ -72,6 +73,7 @@ class Request:
     only_int8: bool = False
     io_bits: int | None = None
     splits: bool = True  # whether an output may be split
+    partitions: bool = False  # whether a block's channels may be
     wide_ports: bool = False  # whether each may take 16 bits, however little it seems to need them
     preprocessing: Mapping[str, Any] = field(default_factory=dict)
     board: Board = field(default_factory=Board)
@@ -113,14 +115,22 @@ class Pipeline:
 
     def __init__(self, model: ir.Model, samples: Samples, example: Feed, request: Request) -> None:
         self.samples, self.example, self.request = samples, example, request
-        named = matching_nodes(model.graph, request.keep_float)
-        exact = (find(model.graph) for find in (readers_of_sizes, deciding_lengths))
-        self.keep_wide = named.union(*exact)
+        matching_nodes(model.graph, request.keep_float)  # a wrong name is refused at once
         names = [*map(name_of, model.graph.outputs)]
         self.focus = request.focus and request.focus.on(names, request.parts, request.offsets)
+
         self.statistics = calibrate(
-            model, self.as_taken(samples), request.effort, request.seed, request.device, self.focus
+            model,
+            self.as_taken(samples),
+            request.effort,
+            request.seed,
+            request.device,
+            self.focus,
+            request.partitions,
         )
+        graph = self.statistics.model.graph
+        exact = (find(graph) for find in (readers_of_sizes, deciding_lengths))
+        self.keep_wide = matching_nodes(graph, request.keep_float).union(*exact)
         self._rounded: WeightCache = {}
 
     def as_taken(self, samples: Samples) -> Samples:
@@ -276,10 +286,12 @@ def pipelines_for(
             else samples
         )
 
-    plain = cache(lambda graph: Pipeline(graph, samples_for(graph), example, request))
+    @cache
+    def plain(graph: ir.Model, partitions: bool) -> Pipeline:
+        return Pipeline(graph, samples_for(graph), example, replace(request, partitions=partitions))
 
     @cache
-    def in_integers(start: ir.Model, integer_boundary: bool) -> Pipeline:
+    def in_integers(start: ir.Model, integer_boundary: bool, partitions: bool) -> Pipeline:
         bits = request.io_bits or (8 if request.only_int8 else 16)
         own = samples_for(start)
         graph, parts = (
@@ -291,14 +303,20 @@ def pipelines_for(
         ports = ports - held - {pixels.input if pixels else ""} if integer_boundary else set()
         graph, offsets = without_offsets(graph, own, ports)
         if graph is start:
-            return plain(start)
-        return Pipeline(graph, own, example, replace(request, offsets=offsets, parts=parts))
+            return plain(start, partitions)
+        return Pipeline(
+            graph,
+            own,
+            example,
+            replace(request, offsets=offsets, parts=parts, partitions=partitions),
+        )
 
     def pipeline(target: Target) -> Pipeline:
-        graph = graph_for(target)
+        # Where float is at hand, widening a layer costs no more than parting its channels.
+        graph, partitions = graph_for(target), bool(target.wide_bits or request.only_int8)
         if (target.wide_bits or request.io_bits) and not request.learnt:
-            return in_integers(graph, target.integer_boundary or bool(request.io_bits))
-        return plain(graph)
+            return in_integers(graph, target.integer_boundary or bool(request.io_bits), partitions)
+        return plain(graph, partitions)
 
     return {target: pipeline(target) for target in targets}
 
@@ -310,6 +328,7 @@ def calibrate(
     seed: int = 0,
     device: str = "cpu",
     focus: Focus | None = None,
+    partitions: bool = False,
 ) -> Statistics:
     size = batch_size(model, samples)
 
@@ -324,14 +343,17 @@ def calibrate(
         count = sum(1 for _ in whole_batches(model, chosen, size)) if size > 1 else len(chosen)
         return track(whole_batches(model, chosen, size), step, count), count
 
-    first = whole_batches(model, some(FEWEST_SAMPLES if effort.quick else SIZING_SAMPLES), size)
-    probe, equalizations = (
-        Probe(Evaluator(model, device), first, seed, focus=focus, state=samples.state),
-        [],
-    )
+    def probe_of(model: ir.Model) -> Probe:
+        first = whole_batches(model, some(FEWEST_SAMPLES if effort.quick else SIZING_SAMPLES), size)
+        return Probe(Evaluator(model, device), first, seed, focus=focus, state=samples.state)
+
+    probe, equalizations = probe_of(model), []
     affordable = QUICK_WORK // probe.work
     if effort.survey:
         count = max(effort.survey, min(affordable, MOST_QUICK_SURVEYED))
+        if partitions and (blocks := find_blocks(model.graph)):
+            parted = partitioned(model, blocks, probe, [*whole_batches(model, some(count), size)])
+            model, probe = parted, probe if parted is model else probe_of(parted)
         surveyed, _ = batches(some(count), "Equalizing channels")
         equalizations = fit_equalizations(find_groups(model.graph), probe, surveyed)
         equalizations = proved(model, equalizations, next(whole_batches(model, some(0), size)))

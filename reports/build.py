@@ -2,26 +2,39 @@
 
 import gc
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import count
 from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import onnx_ir as ir
 
 from edge8.calibration.data.samples import Samples
 from edge8.calibration.data.scenes import with_scenes
 from edge8.calibration.resources import one_thread, return_freed_memory
-from edge8.exporters.boundary import Feed
+from edge8.exporters.boundary import Feed, filled
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.graph.nodes import module_of, name_of
+from edge8.exporters.graph.program import Program
 from edge8.exporters.ops.table import label_of
 from edge8.exporters.plan.formats import DYNAMIC, FLOAT, INT8
+from edge8.exporters.plan.plan import Plan
 from edge8.exporters.progress import track
 from edge8.exporters.runtimes.micro import MicroSession
 from edge8.exporters.runtimes.open import open_file
 from edge8.exporters.runtimes.runner import Runner
-from edge8.exporters.write import broken_limits
-from edge8.reports.candidate import Candidate, Written, admit, fitting, nameless, size_and_parts
+from edge8.exporters.write import broken_limits, write_float
+from edge8.reports.candidate import (
+    Candidate,
+    Written,
+    admit,
+    fitting,
+    is_onnx,
+    nameless,
+    size_and_parts,
+)
 from edge8.reports.context import Context
 from edge8.reports.diagnosis.blocks import computes
 from edge8.reports.diagnosis.diagnose import diagnose, float_plan
@@ -48,8 +61,12 @@ def build_report(
     context: Context | None = None,
     brief: bool = False,
     task: Task | None = None,
+    graph: ir.Model | None = None,
 ) -> Report:
-    """A `brief` report looks inside a file only if its result needs explaining."""
+    """A `brief` report looks inside a file only if its result needs explaining.
+
+    `graph` is the float file's in canonical form, if the caller has that.
+    """
     budget, context = budget or Budget(), context or Context()
     samples = with_scenes(samples)
     reference = float_file if isinstance(float_file, Runner) else open_file(float_file)
@@ -74,6 +91,11 @@ def build_report(
     timed = [candidate for candidate in timed if candidate.runner.takes(feed)]
     seconds = BRIEF_TIMING_SECONDS if brief else TIMING_SECONDS
     latencies = measure_speed(reference, timed, feed, seconds)
+    unplanned = cache(lambda: Plan(Program.of(graph)) if graph else float_plan(float_file))
+    for candidate in timed if is_onnx(float_file) and not brief else ():
+        if not is_onnx(candidate.file.path):
+            with candidate.optional("The float TFLite file's speed"):
+                against_float_tflite(candidate, reference, unplanned().model, feed)
     any_small = any(candidate.runner.target.integer_boundary for candidate in candidates)
     examined = []
     for candidate in candidates:
@@ -86,7 +108,7 @@ def build_report(
             candidate.caveat(NOT_TRACED)
         else:
             examined.append(candidate)
-    float_ops = look_inside(reference, examined, latencies, samples, feed)
+    float_ops = look_inside(reference, examined, latencies, samples, feed, unplanned)
 
     return Report(
         replace(context, model=context.model or float_file.name),
@@ -146,6 +168,23 @@ def measure_speed(
         own, baseline = latencies[candidate.runner], latencies[reference]
         candidate.record(speed=speed.speed_of(own, baseline, "this machine"))
     return latencies
+
+
+def against_float_tflite(
+    candidate: Candidate, reference: Runner, graph: ir.Model, feed: Feed
+) -> None:
+    """That file is what a user of LiteRT would otherwise ship."""
+    runner, own = candidate.runner, candidate.found.speed
+    assert own
+    with TemporaryDirectory(prefix="edge8-", ignore_cleanup_errors=True) as folder:
+        write_float(graph, path := Path(folder, "float.tflite"), filled(feed, runner.batch or 1))
+        baseline, latency = time_files(
+            [open_file(path, like=reference), runner], feed, BRIEF_TIMING_SECONDS
+        )
+    found = speed.speed_of(latency, baseline, own.where)
+    candidate.record(
+        speed=replace(own, float_tflite_p50=found.float_p50, float_tflite_speedup=found.speedup)
+    )
 
 
 def describe(candidate: Candidate, float_name: str) -> None:
@@ -237,12 +276,13 @@ def look_inside(
     latencies: Mapping[Runner, Latency],
     samples: Samples,
     feed: Feed,
+    unplanned: Callable[[], Plan],
 ) -> tuple[OpTime, ...]:
     """Record error by layer and time per op. Gives the float model's ops."""
     gc.collect()  # a dropped graph is a cycle, and holds its weights until then
     timed = [candidate for candidate in candidates if candidate.runner in latencies]
     runners = [reference, *(candidate.runner for candidate in timed)] if timed else []
-    unplanned = cache(lambda: float_plan(reference.path))
+
     with speed.ops_timed_meanwhile(runners, feed) as op_times:
         for one in track(candidates, "Tracing error", len(candidates)) if candidates else ():
             return_freed_memory()

@@ -38,6 +38,8 @@ class Speed:
     float_p90: float | None = None
     speedup: Estimate | None = None
     where: str = ""
+    float_tflite_p50: float | None = None
+    float_tflite_speedup: Estimate | None = None
 
 
 @dataclass(frozen=True)

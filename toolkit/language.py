@@ -22,7 +22,7 @@ from edge8.exporters.bundles import write_bundle
 from edge8.exporters.errors import Edge8Error
 from edge8.exporters.graph.canonical import canonicalize
 from edge8.exporters.graph.checking import LEAST_SQNR, float_run, sqnr
-from edge8.exporters.graph.decoders import CHUNKS, absorb_rotations, feed_of
+from edge8.exporters.graph.decoders import CHUNKS, absorb_rotations, feed_of, split_vocabulary
 from edge8.exporters.graph.nodes import module_of, name_of, op_of, shape_of
 from edge8.exporters.plan.plan import Plan
 from edge8.exporters.runtimes.generators import require
@@ -41,7 +41,7 @@ from edge8.result import Result
 
 CONTEXT, LONGEST_WINDOW = 1024, 256
 # By effort, the windows that calibrate weights of 8 bits, and of 4.
-WINDOWS = {"fast": (4, 8), "default": (16, 40), "thorough": (64, 160)}
+WINDOWS = {"fast": (4, 8), "default": (16, 32), "thorough": (64, 160)}
 MEASURED_WINDOWS = 4
 PROMPTS = ("Why is the sky blue?", "Write a Python function that reverses a string.")
 
@@ -83,7 +83,7 @@ class LanguageJob:
         }
 
         mixed = as_chats(windows, vocabulary)
-        model, notes = self._graph(source, mixed, context)
+        model, notes = self._graph(source, mixed, context, len(widths) > 1)
         feeds = [*map(feed_of, mixed)]
         options = round_layers(model, feeds, widths, self.seed, self.device)
         for name in options:  # only the codes are written
@@ -146,7 +146,7 @@ class LanguageJob:
         return context
 
     def _graph(
-        self, source: LanguageModel, windows: Array, context: int
+        self, source: LanguageModel, windows: Array, context: int, mixes_bits: bool
     ) -> tuple[ir.Model, tuple[str, ...]]:
         wanted = source.logits(tried := windows[0, : 4 * min(CHUNKS)])
         model = canonicalize(source.capture())
@@ -155,6 +155,8 @@ class LanguageJob:
         rotated = rotate_stream(model.graph)
         rotate_values(model.graph)
         equalize_gates(model, map(feed_of, windows[:2]))
+        if mixes_bits:
+            split_vocabulary(model.graph)
         _collect()
         if (level := sqnr(wanted, float_run(model)(feed_of(tried))[0])) < LEAST_SQNR:
             raise Edge8Error(

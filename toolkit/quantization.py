@@ -187,7 +187,9 @@ def quantize(
             training = Training(train_steps, swap_activations, checkpoints)
         pipelines = {} if prepared else pipelines_for(graph, taught, example, request, chosen)
         work = (
-            prepared.origin.work if prepared else max(p.statistics.work for p in pipelines.values())
+            prepared.origin.draft.work
+            if prepared
+            else max(p.statistics.work for p in pipelines.values())
         )
 
         tried = tried.spread(trial_size(work, budget, request.effort, judge))
@@ -198,7 +200,7 @@ def quantize(
         trial = replace(trial, optimism=0) if training else trial  # its samples are fresh
         job = Job(pipelines, trial, folder, hardware, training, prepared)
         written = _run(job, paths, refused)
-        del job, pipelines, graph  # the report needs their memory
+        del job, pipelines  # the report needs their memory
 
     validation = split.validation()
     names = [target.name for target in chosen]
@@ -216,7 +218,7 @@ def quantize(
     )
     # Only tracing shows whether separate validation data has left the calibrated ranges.
     brief = EFFORTS[effort].quick and validate is None
-    report = build_report(reference, written, validation, budget, about, brief, judge)
+    report = build_report(reference, written, validation, budget, about, brief, judge, graph)
     plans = {name: file.plan for name, file in zip(names, written, strict=True) if file.plan}
     files = {target.name: path for target, path in paths.items() if target.name in plans}
     inputs = (*source.files, *samples.files, *validation.files)

@@ -53,7 +53,7 @@ FEW_CHANNELS = 8
 # A stand-in must take under this share of the time. It is priced on inputs up to the reach.
 WORTH_SWAPPING, USUAL_REACH = 0.8, 8.0
 # About this share of a stand-in's noise is left once the layers have been refitted and trained.
-LEFT_OF_A_SWAP = 0.1
+LEFT_OF_A_SWAP = 0.2
 
 
 @dataclass(frozen=True)
@@ -247,6 +247,15 @@ class CostModel:
                 yield self._option(INT16, {kind: size}, noise)
         else:
             yield self._option(FLOAT, self._in_float(function, size))
+            if near := target.approximations.get(function.name):
+                noise = self._stand_in_noise(node, stand_in := StandIn(near))
+                option = self._option(FLOAT, self._in_float(FUNCTIONS[near], size), noise)
+                yield replace(option, stand_in=stand_in)
+
+    def _stand_in_noise(self, node: ir.Node, stand_in: StandIn) -> float:
+        histogram = self.found.through[node]
+        errors = stand_in.around(FUNCTIONS[stand_in.name])(torch.tensor(histogram.values)).numpy()
+        return float(histogram.noise((errors - function_of(node).at(histogram.values))[:, None])[0])
 
     def _in_float(self, function: Function, size: float) -> Work:
         whole = function.name in self.target.wide
@@ -255,13 +264,11 @@ class CostModel:
 
     def _swap_options(self, node: ir.Node, size: float, own: list[Option]) -> Iterator[Option]:
         """The stand-ins that take clearly less time than any of the node's own forms."""
-        found, target, histogram = self.found, self.target, self.found.through[node]
+        found, target = self.found, self.target
         x, y = (found.plain[value].histogram for value in (operand(node), node.outputs[0]))
         for stand_in in () if x.masked or y.masked else stand_ins(node):
             function = FUNCTIONS[stand_in.name]
-            errors = stand_in.around(function)(torch.tensor(histogram.values)).numpy()
-            errors -= function_of(node).at(histogram.values)
-            noise = (self.swaps or 1) * float(histogram.noise(errors[:, None])[0])
+            noise = (self.swaps or 1) * self._stand_in_noise(node, stand_in)
             options = (
                 []
                 if target.wide_bits

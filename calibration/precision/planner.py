@@ -22,6 +22,7 @@ from edge8.calibration.rounding.weights import (
 )
 from edge8.calibration.statistics.gather import MASK, Statistics
 from edge8.calibration.statistics.histogram import Histogram
+from edge8.calibration.swapping.candidates import put_function
 from edge8.exporters.boundary import Array
 from edge8.exporters.graph.nodes import (
     constant,
@@ -83,7 +84,7 @@ def make_plan(
     cache: WeightCache,
 ) -> Plan:
     planner = _Planner(statistics, target, assignment, boundary, cache)
-    graph, groups = planner.model.graph, len(assignment.equalizations)
+    graph, groups, near = planner.model.graph, len(assignment.equalizations), len(planner.stand_ins)
     for node in track(graph, f"Rounding for {target.name}", len(graph)):
         planner.choose(node)
     ports = [value for value in (*graph.inputs, *graph.outputs) if value.name in boundary.bits]
@@ -107,6 +108,7 @@ def make_plan(
         time=assignment.time,
         forecasts={k: Forecast(planner.histograms[k].extremes, x) for k, x in shares.items()},
         notes=(f"Groups of tensors with equalized channels: {groups}.",) * bool(groups)
+        + (f"Activations in a faster approximation: {near}.",) * bool(near)
         + planner.notes_on_learnt(),
     )
 
@@ -125,6 +127,7 @@ class _Planner:
         self.model, self.origins = equalize(statistics.model, assignment.equalizations)
         self.originals = {node.name: node for node in statistics.model.graph}
         self.kernels = {node.name: option.kernel for node, option in assignment.options.items()}
+        self.stand_ins = {n.name: o.stand_in for n, o in assignment.options.items() if o.stand_in}
         groups = [(equalization, equalization.group) for equalization in assignment.equalizations]
         self.inputs = {
             node.name: equalization for equalization, group in groups for node in group.readers
@@ -217,6 +220,8 @@ class _Planner:
 
     def choose(self, node: ir.Node) -> None:
         op, kernel = entry(node), self.kernel(node)
+        if stand_in := self.stand_ins.get(node.name):
+            put_function(node, stand_in.name)
         kernel = kernel if weight_count(node) else replace(kernel, weights=None)
         if self.target.fewer_levels and kernel.weights and is_layer(node):
             kernel = replace(kernel, weights=replace(kernel.weights, bits=4))

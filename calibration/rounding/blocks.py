@@ -19,6 +19,8 @@ REACHES = (0.95, 1.0, 1.05, 1.1, 1.15, 1.22, 1.3)
 # Runtimes hold a block's scale in 16 bits.
 SMALLEST_HALF = 2.0**-24
 ROWS_AT_ONCE = 4096
+# Coarse codes fit the calibration data too closely under a lighter ridge, and then suit no other.
+LEAST_DAMPING = 0.12
 
 
 def code_limits(format: Format) -> tuple[int, int]:
@@ -92,7 +94,7 @@ def round_blocks(
     turns = (
         None
         if products is None
-        else feedback_of(products[None], np.ones((1, width), np.float32), count)
+        else feedback_of(products[None], np.ones((1, width), np.float32), count, LEAST_DAMPING)
     )
 
     def round_rows(rows: Array) -> tuple[Array, Array]:

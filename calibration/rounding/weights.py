@@ -182,7 +182,9 @@ def round_in_turn(
         )
 
 
-def feedback_of(covariance: torch.Tensor, factor: Array, count: int) -> tuple[Array, torch.Tensor]:
+def feedback_of(
+    covariance: torch.Tensor, factor: Array, count: int, least: float = LEAST_DAMPING
+) -> tuple[Array, torch.Tensor]:
     """The columns from least to most varied, and L_jk / L_kk in that order."""
     scale = torch.from_numpy(1 / factor)
     covariance = covariance * scale[:, :, None] * scale[:, None]
@@ -190,7 +192,7 @@ def feedback_of(covariance: torch.Tensor, factor: Array, count: int) -> tuple[Ar
     order = variance.sum(0).argsort(stable=True)
     covariance, variance = covariance[:, order][:, :, order], variance[:, order]
     # The fewer rows a column had, the less its correlations are believed.
-    damping = LEAST_DAMPING + DAMPING * len(order) / count
+    damping = least + DAMPING * len(order) / count
     ridge = damping * (variance + 0.1 * variance.mean(1, keepdim=True)) + 1e-30
     lower, failed = torch.linalg.cholesky_ex(covariance + torch.diag_embed(ridge))
     feedback = lower / lower.diagonal(dim1=1, dim2=2)[:, None]

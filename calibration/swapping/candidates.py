@@ -13,7 +13,7 @@ from edge8.models.stand_ins import StandIn, fit_stand_in
 
 # Each is a table or a clip on some target.
 NAMES = ("relu", "relu6", "hardswish", "gelu", "elu", "sigmoid", "tanh")
-FUNCTIONS = {name: Function(name, spelling(name, 1.0) or ()) for name in NAMES}
+FUNCTIONS = {name: Function(name, spelling(name, 1.0) or ()) for name in (*NAMES, "gelu_tanh")}
 
 
 def stand_ins(node: ir.Node) -> Iterator[StandIn]:
@@ -27,6 +27,10 @@ def stand_ins(node: ir.Node) -> Iterator[StandIn]:
     for name in NAMES:
         if name != function.name:
             yield _fitted(function, name, before, shifted)
+
+
+def put_function(node: ir.Node, name: str) -> None:
+    node.attributes.add(ir.AttrString("function", FUNCTIONS[name].to_json()))
 
 
 def takes_scale(node: ir.Node) -> bool:

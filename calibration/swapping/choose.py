@@ -59,9 +59,13 @@ def with_swaps(
         log.debug("%d swaps leave %.2f of the noise allowed", len(swaps), noise / allowed)
         if noise <= MOST_SHARE * allowed:
             record = tuple(
-                Swap(module_of(node) or name_of(node), function_of(node).name, stand_in.name)
-                for node, stand_in in chosen.items()
+                dict.fromkeys(
+                    Swap(module_of(node) or name_of(node), function_of(node).name, stand_in.name)
+                    for node, stand_in in chosen.items()
+                )
             )
-            return pipeline.of(model, replace(pipeline.request, swaps=record)), float(noise)
+            return pipeline.of(
+                model, replace(pipeline.request, swaps=record, partitions=False)
+            ), float(noise)
         left *= float(np.clip(np.nan_to_num(2 * noise / (MOST_SHARE * allowed), nan=10), 2, 10))
     return None

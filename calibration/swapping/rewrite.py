@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from edge8.calibration.swapping.candidates import FUNCTIONS
+from edge8.calibration.swapping.candidates import put_function
 from edge8.exporters.graph.layers import fold_affine_steps, scale_inputs, scale_outputs
 from edge8.exporters.graph.nodes import (
     attributes,
@@ -43,7 +43,7 @@ def swapped(model: ir.Model, swaps: Mapping[str, StandIn]) -> ir.Model:
 
 
 def _swap(node: ir.Node, stand_in: StandIn) -> None:
-    node.attributes.add(ir.AttrString("function", FUNCTIONS[stand_in.name].to_json()))
+    put_function(node, stand_in.name)
     if (stand_in.slope, stand_in.bias) != (1, 0) and (writer := operand(node).producer()):
         scale_outputs(writer, np.array([stand_in.slope]), np.array([stand_in.bias]))
     for reader in node.outputs[0].consumers() if stand_in.shift else ():

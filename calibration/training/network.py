@@ -72,7 +72,8 @@ class Network(nn.Module):
         if device not in self._simulators:
             self._simulators = {device: _Learning(self.start, device)}
         simulator = self._simulators[device]
-        simulator.ranges, (simulator.weights, simulator.biases) = self.ranges(), self._layers()
+        simulator.ranges = self.ranges()
+        simulator.weights, simulator.biases = self._layers(self._matrices())
         simulator.choices = {} if self.training else self._choices()
         return simulator
 
@@ -83,9 +84,11 @@ class Network(nn.Module):
         softer = {operand(reader, 1): balance for (_, reader), balance in pairs}
         return {v: matrix(louder.get(v), softer.get(v)) for v, matrix in self.kernel_of.items()}
 
-    def _layers(self) -> tuple[dict[ir.Value, Tensor], dict[ir.Node, Tensor]]:
+    def _layers(
+        self, matrices: Mapping[ir.Value, tuple[Tensor, Tensor]]
+    ) -> tuple[dict[ir.Value, Tensor], dict[ir.Node, Tensor]]:
         weights, moved = {}, {}
-        for value, (codes, gain) in self._matrices().items():
+        for value, (codes, gain) in matrices.items():
             kernel = self.kernel_of[value]
             matrix = codes * kernel.steps
             weights[value] = weight_from_matrix(kernel.node, matrix * gain[:, None])
@@ -99,9 +102,9 @@ class Network(nn.Module):
     @torch.no_grad()
     def plan(self) -> Plan:
         """The plan as it now is. Its float graph has the trained weights too."""
-        (weights, biases), choices = self._layers(), self._choices()
+        (weights, biases), choices = self._layers(matrices := self._matrices()), self._choices()
         model, rounded = self.start.model.clone(), dict(self.start.weights)
-        for value, (codes, gain) in self._matrices().items():
+        for value, (codes, gain) in matrices.items():
             name = name_of(value)
             model.graph.initializers[name].const_value = ir.tensor(
                 _array(weights[value]), name=name

@@ -88,7 +88,8 @@ def canonicalize(model: ir.Model, check: Check | None = None) -> ir.Model:
     rewrites = [*map(_on_models, PASSES)]
     if check:
         return rewrite_checked(model, rewrites, ir.Model.clone, float_run, check)
-    return reduce(lambda model, rewrite: rewrite(model), rewrites, model)
+    # A graph holds on to the inputs that it has lost, and so to their weights. Its copy does not.
+    return reduce(lambda model, rewrite: rewrite(model), rewrites, model.clone())
 
 
 def _on_models(rewrite: Callable[[ir.Graph], None]) -> Callable[[ir.Model], ir.Model]:

@@ -1,6 +1,7 @@
 """A language model's graph: its rotary positions, and the cache that each runner expects."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -14,15 +15,19 @@ from edge8.exporters.graph.nodes import (
     add_constant,
     attributes,
     insert,
+    is_live,
     name_of,
     op_of,
     operand,
+    parameter,
+    replace,
     shape_of,
-    sole_reader,
 )
 from edge8.exporters.graph.program import Program
 from edge8.exporters.graph.shapes import fix_shapes
 from edge8.exporters.ops.entry import Trait
+from edge8.exporters.ops.indexing import SMALLEST_TABLE, is_embedding
+from edge8.exporters.ops.layers import is_layer
 from edge8.exporters.ops.table import has
 
 TOKENS, POSITIONS, LOGITS = "tokens", "input_pos", "logits"
@@ -98,6 +103,57 @@ def absorb_rotations(model: ir.Model, context: int) -> None:
         ):
             y.replace_all_uses_with(operand(inner))
     common.RemoveUnusedNodesPass()(model)
+
+
+def split_vocabulary(graph: ir.Graph) -> None:
+    """head  =>  Concat(head of the common tokens, head of the rare), and so a table that it shares
+
+    Tokenizers number tokens from common to rare, and each part may then have its own bits.
+    """
+    head = [node for node in graph if is_layer(node)][-1]
+    table, count = operand(head, 1), len(parameter(head, 1)) // 4
+    users = table.consumers()
+    if count * width_of(table) < SMALLEST_TABLE or not all(
+        n is head or is_embedding(n) for n in users
+    ):
+        return
+    parts = [add_constant(head, part) for part in np.split(parameter(head, 1), [count])]
+    for node in users:
+        (_join_heads if node is head else _join_rows)(node, parts, count)
+    del graph.initializers[name_of(table)]
+
+
+def _join_heads(node: ir.Node, parts: list[ir.Value], count: int) -> None:
+    y, pieces = node.outputs[0], []
+    for part, bias in zip(parts, np.split(parameter(node, 2), [count]), strict=True):
+        pieces.append(insert(node, "Linear", [operand(node), part, bias], y, f"{part.name}#logits"))
+        pieces[-1].shape = y.shape and ir.Shape([*y.shape[:-1], len(bias)])
+    replace(node, "Concat", pieces, axis=-1)
+
+
+def _join_rows(node: ir.Node, parts: list[ir.Value], count: int) -> None:
+    tokens, y = operand(node, 1), node.outputs[0]
+    assert tokens.dtype and tokens.shape
+    first, last, zero = (np.array(n, tokens.dtype.numpy()) for n in (count, count - 1, 0))
+    column = ir.val("", tokens.dtype, [*tokens.shape, 1])
+    flags = ir.val("", ir.DataType.BOOL, column.shape)
+
+    def step(op: str, inputs: list[Any], like: ir.Value, name: str) -> ir.Value:
+        return insert(node, op, inputs, like, f"{y.name}#{name}")
+
+    beyond = step("Sub", [tokens, first], tokens, "beyond")
+    places = (
+        step("Min", [tokens, last], tokens, "early"),
+        step("Max", [beyond, zero], tokens, "late"),
+    )
+    rows = [
+        step("Gather", [*pair], y, f"rows{i}")
+        for i, pair in enumerate(zip(parts, places, strict=True))
+    ]
+    early = step(
+        "Less", [step("Unsqueeze", [tokens, [-1]], column, "column"), first], flags, "common"
+    )
+    replace(node, "Where", [early, *rows])
 
 
 def _by_position(model: ir.Model, value: ir.Value, context: int) -> Array:
@@ -203,24 +259,34 @@ def for_genai(model: ir.Model) -> Program:
             name=node.name,
         )
         _replace(node, new, caches, results)
-    _keep_last_token(graph.outputs[0])
+    _keep_last_token(graph)
     common.RemoveUnusedNodesPass()(copy)
     if not graph.inputs[2].uses():
         graph.inputs.pop(2)
     return Program.of(copy)
 
 
-def _keep_last_token(logits: ir.Value) -> None:
+def _keep_last_token(graph: ir.Graph) -> None:
     """The nodes after the last sum with the residual stream work token by token."""
-    value = logits
-    while (
-        (node := value.producer())
-        and op_of(node) != "Reshape"
-        and len(node.predecessors()) == 1
-        and (value is logits or sole_reader(value))
-    ):
-        value.shape, value, reader = ir.Shape([1, 1, width_of(value)]), operand(node), node
+    tail: set[ir.Node] = set()
+    for node in reversed(graph):
+        by_token = op_of(node) == "Concat" or (
+            op_of(node) != "Reshape" and len(node.predecessors()) == 1
+        )
+        if (
+            by_token
+            and tail.issuperset(node.successors())
+            and (node.successors() or graph.outputs[0] in node.outputs)
+            and not has(node, Trait.SIZES)
+        ):
+            tail.add(node)
     bounds = np.array([[-1], [2**31], [1]])
-    last = insert(reader, "Slice", [value, *bounds], value, f"{name_of(value)}#last")
-    last.shape = ir.Shape([1, 1, width_of(value)])
-    reader.replace_input_with(0, last)
+    for node in (node for node in graph if node in tail):
+        node.outputs[0].shape = ir.Shape([1, 1, width_of(node.outputs[0])])
+        for position, x in enumerate(node.inputs):
+            if x and is_live(x) and x.producer() not in tail:
+                like = ir.val("", x.dtype, (1, 1, width_of(x)))
+                node.replace_input_with(
+                    position,
+                    insert(node, "Slice", [x, *bounds], like, f"{node.name}#last{position}"),
+                )

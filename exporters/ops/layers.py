@@ -324,11 +324,38 @@ def conv_onnx(at: OnnxSite) -> OnnxTensor | None:
     return _layer_onnx(at, op_of(at.node), at.read(0), at.name, **attributes(at.node))
 
 
+def _even_rows(node: ir.Node) -> bool:
+    """Whether it reads a norm without a gain. One scale then suits all rows, which is faster."""
+    norm = operand(node).producer()
+    if norm is None or op_of(norm) not in ("RMSNorm", "LayerNormalization") or is_tied(node):
+        return False
+    return bool((parameter(norm, 1) == 1).all())
+
+
 def linear_onnx(at: OnnxSite) -> OnnxTensor:
     """Gemm has the integer kernel that takes a bias, but only for matrices."""
     out, x, name, shape = at.out, at.read(0), at.name, operand(at.node).shape
     width, depth = parameter(at.node, 1).shape
-    if (weights := at.weights.get(1)) and (out.own_ops or weights.scales.ndim == 2):
+    if (
+        (weights := at.weights.get(1))
+        and out.own_ops
+        and weights.scales.ndim == 1
+        and _even_rows(at.node)
+    ):
+        # Unsigned weights cannot saturate.
+        codes, middle = (
+            weights.codes.T.view(np.uint8) + np.uint8(128),
+            np.full(width, 128, np.uint8),
+        )
+        inputs = [
+            out.shielded(x),
+            codes,
+            weights.scales,
+            middle,
+            *[at.choice.bias] * (not _lacks_bias(at)),
+        ]
+        return at.finish("DynamicQuantizeMatMul", inputs, domain="com.microsoft")
+    if weights and (out.own_ops or weights.scales.ndim == 2):
         *stored, settings = out.in_blocks(weights, name)
         bias = [] if _lacks_bias(at) else ["", "", at.choice.bias]
         return at.finish(

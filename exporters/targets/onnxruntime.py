@@ -55,10 +55,12 @@ ONNXRUNTIME = Target(
         **each(2.0, "Elu Selu Celu"),
         **each(10.0, "Softplus Mish"),
         "silu": 0.17,
+        "gelu_tanh": 0.24,
         "MatMul": 0.0078,
         "*": 0.25,
     },
     narrow_forms=FORMS,
+    approximations={"gelu": "gelu_tanh"},
     after_float={"MaxPool": 4.0},  # it then stays channel-first, where it has no vector kernel
     conversion=0.1,
     call_time=3000.0,

@@ -134,6 +134,8 @@ class Target:
     # The time for each element, by integer form of activation (see `plan.forms`).
     narrow_forms: Mapping[str, float]
     wide_forms: Mapping[str, float] = field(default_factory=dict)
+    # By activation, one that is all but the same and has a faster float kernel.
+    approximations: Mapping[str, str] = field(default_factory=dict)
     # By op, the time for each element that its int8 kernel takes more if a float op feeds it.
     after_float: Mapping[str, float] = field(default_factory=dict)
     # By op, what its kernels of so many bits refuse or get wrong: the reason, or nothing.

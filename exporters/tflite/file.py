@@ -156,6 +156,10 @@ def pack(subgraphs: Mapping[str, Subgraph], metadata: str) -> memoryview:
             f"the weights take {size / 1e9:.1f} GB, and a TFLite file holds 2 GB. "
             "Write an ONNX file instead."
         )
-    packer = _Packer(size + 2**20)
+    # A packer that runs out of room copies itself into twice as much.
+    tensors = [tensor for graph in subgraphs.values() for tensor in graph.tensors]
+    scales = (t.quantization.scale for t in tensors if t.quantization)
+    tables = 512 * len(tensors) + 12 * sum(len(own) for own in scales if own is not None)
+    packer = _Packer(min(size + tables + 2**16, flatbuffers.Builder.MAX_BUFFER_SIZE))
     packer.Finish(model.Pack(packer), b"TFL3")
     return memoryview(packer.Bytes)[packer.Head() :]

@@ -163,6 +163,9 @@ def speed_figures(speed: Speed | None, prefix: str = "") -> Iterator[Figure]:
         yield Figure(f"{prefix}float latency", ms(speed.float_p50), f"p90 {ms(speed.float_p90)}")
     if speed.speedup:
         yield Figure(f"{prefix}speed-up", f"{speed.speedup.value:.2f}×", span(speed.speedup, ".2f"))
+    if (over := speed.float_tflite_speedup) and speed.float_tflite_p50:
+        detail = f"{span(over, '.2f')}; that takes {ms(speed.float_tflite_p50)}"
+        yield Figure("over float TFLite", f"{over.value:.2f}×", detail)
 
 
 def figures(report: Results, file: FileReport) -> Iterator[Figure]:

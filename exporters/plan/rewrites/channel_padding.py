@@ -11,19 +11,16 @@ import numpy as np
 import onnx_ir as ir
 
 from edge8.exporters.boundary import Array
+from edge8.exporters.graph.channels import channel_axis_of, sharing_channels, touching
 from edge8.exporters.graph.nodes import (
-    attributes,
     constant,
     name_of,
     op_of,
     parameter,
-    rank,
     set_constant,
 )
-from edge8.exporters.ops.entry import Trait
 from edge8.exporters.ops.function import function_of
 from edge8.exporters.ops.layers import is_depthwise, is_layer
-from edge8.exporters.ops.table import has
 from edge8.exporters.plan.choice import Weights
 from edge8.exporters.plan.plan import Plan
 
@@ -38,9 +35,11 @@ def pad_depthwise_channels(plan: Plan) -> Plan:
             continue
         count = len(parameter(seed, 1))
         extra = -count % MULTIPLE
-        values = _sharing_channels(seed.outputs[0], count) if 0 < extra <= count else set()
-        nodes = {node for value in values for node in (value.producer(), *value.consumers())}
-        for node in (node for node in plan.model.graph if node in nodes):
+        values = sharing_channels(seed) if 0 < extra <= count else set()
+        nodes = touching(values)
+        if any(op_of(n) == "Activation" and function_of(n).name == "custom" for n in nodes):
+            continue  # it may not be finite at zero
+        for node in nodes:
             axes = [0] * (node.outputs[0] in values)
             if not is_layer(node):
                 _pad_vectors(node, count, extra)
@@ -64,39 +63,11 @@ def pad_depthwise_channels(plan: Plan) -> Plan:
     return replace(plan, choices=choices, weights=weights)
 
 
-def _is_conv(node: ir.Node) -> bool:
-    return op_of(node) == "Conv" and is_layer(node)
-
-
-def _sharing_channels(seed: ir.Value, count: int) -> set[ir.Value]:
-    """The values that must be padded together; none if something there cannot be."""
-    found, pending = set[ir.Value](), [seed]
-    while pending:
-        if (value := pending.pop()) in found:
-            continue
-        found.add(value)
-        shape, writer = value.shape, value.producer()
-        if writer is None or value.is_graph_output() or not shape or shape[1:2] != (count,):
-            return set()
-        for node in (writer, *value.consumers()):
-            if _is_conv(node) and attributes(node)["group"] == 1:
-                continue
-            within = has(node, Trait.POOLS | Trait.COMMUTES) or op_of(node) == "Activation"
-            if not (within or is_depthwise(node)) or rank(value) != rank(seed):
-                return set()
-            if op_of(node) == "Activation" and function_of(node).name == "custom":
-                return set()  # it may not be finite at zero
-            pending += [v for v in (*node.inputs, *node.outputs) if v and constant(v) is None]
-    return found
-
-
 def _grown(array: Array, axes: list[int], extra: int) -> Array:
     return np.pad(array, [(0, extra * (axis in axes)) for axis in range(array.ndim)])
 
 
 def _pad_vectors(node: ir.Node, count: int, extra: int) -> None:
-    axis = 1 - len(node.outputs[0].shape or ())
-    for position, value in enumerate(node.inputs):
-        array = constant(value)
-        if array is not None and array.ndim >= -axis and array.shape[axis] == count:
-            set_constant(node, position, _grown(array, [array.ndim + axis], extra))
+    for position, array in enumerate(map(constant, node.inputs)):
+        if array is not None and (axis := channel_axis_of(node, array, count)) is not None:
+            set_constant(node, position, _grown(array, [axis], extra))
