@@ -13,7 +13,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from edge8.calibration.equalization.rotation import GAIN
+from edge8.calibration.equalization.rotation import MIX
 from edge8.calibration.resources import return_freed_memory
 from edge8.calibration.rounding.blocks import ROWS_AT_ONCE, dequantized, round_blocks
 from edge8.exporters.boundary import Array, Feed
@@ -54,7 +54,7 @@ class Gradients:
 
 
 def _is_rounded(node: ir.Node) -> bool:
-    return op_of(node) == "Linear" and not name_of(node).endswith(GAIN)
+    return op_of(node) == "Linear" and not name_of(node).endswith(MIX)
 
 
 def _weighted(graph: ir.Graph) -> list[ir.Node]:

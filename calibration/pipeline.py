@@ -17,6 +17,7 @@ from edge8.calibration.equalization.fit import fit_equalizations
 from edge8.calibration.equalization.groups import find_groups
 from edge8.calibration.equalization.offsets import without_offsets
 from edge8.calibration.equalization.partition import find_blocks, partitioned
+from edge8.calibration.equalization.rotation import rotated_if_spiky
 from edge8.calibration.equalization.splitting import split_outputs
 from edge8.calibration.graphs import graphs_for
 from edge8.calibration.precision.cost_model import CostModel
@@ -347,6 +348,8 @@ def calibrate(
         first = whole_batches(model, some(FEWEST_SAMPLES if effort.quick else SIZING_SAMPLES), size)
         return Probe(Evaluator(model, device), first, seed, focus=focus, state=samples.state)
 
+    if effort.survey:
+        model = rotated_if_spiky(model, next(whole_batches(model, some(0), size)))
     probe, equalizations = probe_of(model), []
     affordable = QUICK_WORK // probe.work
     if effort.survey:

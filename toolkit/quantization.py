@@ -30,7 +30,6 @@ from edge8.exporters.targets.catalogue import DEFAULT_TARGETS, find_targets
 from edge8.exporters.targets.target import Board, Target
 from edge8.exporters.tflite.write import check_ops
 from edge8.job import Job
-from edge8.language import LanguageJob
 from edge8.output import PathLike, check_writable
 from edge8.reports.build import build_report
 from edge8.reports.candidate import Written, size_and_parts
@@ -130,6 +129,8 @@ def quantize(
             raise Edge8Error(LANGUAGE_FLAGS)
         if out is not None:
             check_writable(out)
+        from edge8.language import LanguageJob  # torch's exporter takes a second to load
+
         texts = LanguageJob(Path(model), chosen, budget, context, weight_bits, effort, seed, device)
         result = texts.run(data, validate, options.samples, command)
         if out is not None:

@@ -1,15 +1,17 @@
 """Measures a plan's file on calibration samples, and says how far it is from what is asked."""
 
+import hashlib
 import math
+import pickle
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from edge8.calibration.data.samples import Samples
 from edge8.calibration.pipeline import Effort
-from edge8.exporters.boundary import Array
+from edge8.exporters.boundary import Array, Feed
 from edge8.exporters.runtimes.open import open_file
 from edge8.exporters.runtimes.runner import FEWEST_SAMPLES, Runner
 from edge8.exporters.targets.target import Target
@@ -35,6 +37,7 @@ OPTIMISM = 0.5
 STRESS = 2.0
 # Boxes, edges and doubtful characters are few, so such a task is tried on more samples.
 SPARSE = 3
+KEPT_BYTES = 2**28
 
 
 def trial_size(work: int, budget: Budget, effort: Effort, task: Task | None) -> int:
@@ -77,6 +80,16 @@ class Trial:
     work: int
     task: Task | None = None
     optimism: float = OPTIMISM
+    _known: dict[bytes, list[Array]] = field(default_factory=dict)
+
+    def _expected(self, feed: Feed) -> list[Array]:
+        """The float model's outputs are the same for every plan, so they are kept if small."""
+        key = hashlib.sha1(pickle.dumps(feed)).digest()
+        outputs = self._known.get(key) or self.reference.run(feed)
+        small = sum(y.nbytes for y in outputs) * len(self.samples) < KEPT_BYTES
+        if small and not self.reference.session.random:
+            self._known[key] = outputs
+        return outputs
 
     def __call__(self, path: Path, target: Target) -> Outcome:
         runner, budget = open_file(path, like=self.reference), self.budget
@@ -92,7 +105,9 @@ class Trial:
             self.task and self.task.ranked
         )
         step = f"Trying a plan for {target.name}"
-        for feed, expected, (results,) in side_by_side(self.reference, [runner], samples, step):
+        for feed, expected, (results,) in side_by_side(
+            self.reference, [runner], samples, step, self._expected
+        ):
             plain.add(feed, expected, results)
             if on_decisions:
                 stressed.add(feed, expected, [*map(_stressed, expected, results, strict=True)])

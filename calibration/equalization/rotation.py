@@ -6,7 +6,9 @@ R keeps lengths and means, so a norm without its gain does not notice, and no re
 The weights are changed in place.
 """
 
+import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -14,7 +16,8 @@ import torch
 from torch import Tensor
 
 from edge8.exporters.boundary import Array, Feed
-from edge8.exporters.graph.decoders import attentions, width_of
+from edge8.exporters.graph.checking import Check, float_run
+from edge8.exporters.graph.decoders import attentions
 from edge8.exporters.graph.evaluate import Evaluator
 from edge8.exporters.graph.nodes import (
     attributes,
@@ -26,6 +29,7 @@ from edge8.exporters.graph.nodes import (
     op_of,
     operand,
     parameter,
+    rank,
     set_constant,
     sole_reader,
 )
@@ -34,8 +38,10 @@ from edge8.exporters.ops.indexing import is_embedding
 from edge8.exporters.ops.layers import is_tied
 from edge8.exporters.ops.table import channel_axis, has
 
-# Marks the layer that applies the last norm's gain. Its entries are too unlike to be rounded.
-GAIN = "#gain"
+# Marks a layer that only rotates, or applies the last norm's gain between two rotations.
+MIX = "#mix"
+# A row's peak power over its mean, as a multiple of what random values have.
+SPIKY = 1.5
 
 
 def rotation(width: int) -> Array:
@@ -48,6 +54,10 @@ def rotation(width: int) -> Array:
     return np.asarray(next(bases) @ next(bases).T, np.float32)
 
 
+def _on_last_axis(node: ir.Node) -> bool:
+    return attributes(node).get("axis", 0) in (-1, (rank(operand(node)) or 0) - 1)
+
+
 def _passes(node: ir.Node) -> bool:
     """Whether the node commutes with a rotation of the last axis."""
     if op_of(node) == "Add":
@@ -55,7 +65,8 @@ def _passes(node: ir.Node) -> bool:
     if op_of(node) == "Mul":
         return (factor := constant_operand(node, 1)) is not None and factor.size == 1
     shapes = [value.shape for value in (node.inputs[0], node.outputs[0]) if value and value.shape]
-    moves = has(node, Trait.RESHAPES) or op_of(node) == "Slice"
+    across = op_of(node) == "Gather" and is_live(operand(node)) and not _on_last_axis(node)
+    moves = has(node, Trait.RESHAPES) or op_of(node) == "Slice" or across
     return moves and len(shapes) == 2 and shapes[0][-1] == shapes[1][-1]
 
 
@@ -91,45 +102,102 @@ def _times(node: ir.Node, position: int, product: Array) -> None:
     parameter(node, position)[...] = product
 
 
+def _is_norm(node: ir.Node | None) -> bool:
+    return node is not None and has(node, Trait.NORM) and channel_axis(node) == -1
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Its writers, and its norms with their layers. The others need a layer that only rotates."""
+
+    writers: list[ir.Node]
+    norms: dict[ir.Node, list[ir.Node]]
+    entries: list[ir.Node]
+    exits: list[ir.Node]
+
+
+def find_stream(graph: ir.Graph) -> Stream | None:
+    """The one with the most norms. None if it has many other ends, as where norms write to it."""
+    seen, best = set[ir.Node | None](), None
+    for first in (node for node in graph if _is_norm(node) and node not in seen):
+        writers, readers = _ends(operand(first))
+        seen.update(readers)
+        if None in (*writers, *readers):
+            continue
+        after = {norm: _ends(norm.outputs[0]) for norm in readers if norm and _is_norm(norm)}
+        norms = {
+            norm: [*filter(None, layers)]
+            for norm, (own, layers) in after.items()
+            if len(own) == 1 and all(map(_is_linear, layers))
+        }
+        own = [n for n in writers if n and (is_embedding(n) or (_is_linear(n) and not is_tied(n)))]
+        entries = [node for node in writers if node and node not in own]
+        exits = [node for node in readers if node and node not in norms]
+        usable = len(entries) <= 1 and len(exits) <= 1 and all(map(_is_norm, exits))
+        if usable and len(norms) > max(len(best.norms) if best else 0, 3 * len(entries + exits)):
+            best = Stream(own, norms, entries, exits)
+    return best
+
+
+def _mix(before: ir.Node, x: ir.Value, weight: Array, bias: Array) -> ir.Value:
+    return insert(before, "Linear", [x, weight, bias], x, name_of(x) + MIX)
+
+
 def rotate_stream(graph: ir.Graph) -> bool:
-    """False where that would not be exact, as where a norm writes to the stream."""
-    if not (table := next(filter(is_embedding, graph), None)):
+    """False where that would not be exact."""
+    if not (stream := find_stream(graph)):
         return False
-    writers, norms = _ends(table.outputs[0])
-    if not all(
-        node and (is_embedding(node) or (_is_linear(node) and not is_tied(node)))
-        for node in writers
-    ):
-        return False
-    if not all(node and has(node, Trait.NORM) and channel_axis(node) == -1 for node in norms):
-        return False
-    readers = {norm: _ends(norm.outputs[0]) for norm in norms if norm}
-    if not all(len(own) == 1 and all(map(_is_linear, layers)) for own, layers in readers.values()):
-        return False
-    turn = rotation(width_of(table.outputs[0]))
-    for norm, (_, layers) in readers.items():
+    turn = rotation(len(parameter(next(iter(stream.norms)), 1)))
+    for norm, layers in stream.norms.items():
         gain, bias = parameter(norm, 1), constant_operand(norm, 2)
         bias = 0 * gain if bias is None else bias
-        for layer in filter(None, layers):
+        for layer in layers:
             if is_tied(layer):  # the head keeps the table, and a small layer applies the gain
-                mix = [operand(layer), turn.T * gain @ turn, bias @ turn]
-                layer.replace_input_with(
-                    0, insert(layer, "Linear", mix, operand(layer), name_of(layer) + GAIN)
-                )
+                mixed = _mix(layer, operand(layer), turn.T * gain @ turn, bias @ turn)
+                layer.replace_input_with(0, mixed)
             else:
                 set_constant(layer, 2, parameter(layer, 2) + parameter(layer, 1) @ bias)
                 _times(layer, 1, parameter(layer, 1) * gain @ turn)
-        for position, neutral in enumerate(
-            (np.ones_like(gain), 0 * gain)[: len(norm.inputs) - 1], 1
-        ):
-            set_constant(norm, position, neutral)
-    for node in filter(None, writers):
+        for position in range(1, len(norm.inputs)):
+            set_constant(norm, position, np.full_like(gain, position == 1))
+    for node in stream.writers:
         if is_embedding(node):
             _times(node, 0, parameter(node, 0) @ turn)
         else:
             _times(node, 1, turn.T @ parameter(node, 1))
             set_constant(node, 2, parameter(node, 2) @ turn)
+    for node in stream.exits:
+        node.replace_input_with(0, _mix(node, operand(node), turn, 0 * turn[0]))
+    for node in stream.entries:
+        uses = [*(y := node.outputs[0]).uses()]
+        first = next(other for other in graph if y in other.inputs)
+        mixed = _mix(first, y, np.ascontiguousarray(turn.T), 0 * turn[0])
+        for reader, position in uses:
+            reader.replace_input_with(position, mixed)
     return True
+
+
+@torch.no_grad()
+def rotated_if_spiky(model: ir.Model, feed: Feed) -> ir.Model:
+    """A copy, if what the stream's layers read has far higher peaks than a rotation leaves."""
+    if not (stream := find_stream(model.graph)):
+        return model
+    watched, crests = {operand(norm) for norm in stream.norms}, []
+
+    def observe(value: ir.Value, x: Tensor) -> None:
+        if value in watched and x.numel():
+            squares = (x - x.mean(-1, True)).square()
+            rows = squares.amax(-1) / (squares.mean(-1) + 1e-30)
+            crests.append(float(rows.mean()) / (2 * math.log(x.shape[-1])))
+
+    check = Check(lambda own: [*map(np.asarray, Evaluator(model)(own, observe))], [feed])
+    if not crests or np.mean(crests) < SPIKY:
+        return model
+    copy = model.clone()
+    for value in copy.graph.initializers.values():  # it would share them with the user's
+        value.const_value = ir.Tensor(np.array(constant(value)), name=value.name)
+    rotate_stream(copy.graph)
+    return copy if check(float_run(copy)) else model
 
 
 def rotate_values(graph: ir.Graph) -> None:

@@ -1,6 +1,6 @@
 """Runs files beside the float model, and adds up their error."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import pairwise
@@ -255,16 +255,20 @@ def is_fed_back(output: Array, feed: Feed, outputs: int) -> bool:
 
 
 def side_by_side(
-    reference: Runner, runners: Sequence[Runner], samples: Samples, step: str = "Measuring accuracy"
+    reference: Runner,
+    runners: Sequence[Runner],
+    samples: Samples,
+    step: str = "Measuring accuracy",
+    recall: Callable[[Feed], list[Array]] | None = None,
 ) -> Iterator[tuple[Feed, list[Array], list[list[Array]]]]:
-    """Each batch, with the float model's outputs and each file's."""
+    """Each batch, with the float model's outputs and each file's. `recall` may give the former."""
     for runner in (reference, *runners):
         runner.session.rewind()
     batch = reference.batch or 1  # one sample at a time, as on a device
     runs = [closed_loop(runner, samples) for runner in runners]
     with ThreadPoolExecutor(1) as beside:
         for feed in track(samples.batches(batch), step, -(-len(samples) // batch)):
-            expected = beside.submit(reference.run, feed)
+            expected = beside.submit(recall or reference.run, feed)
             results = [run(feed) for run in runs]
             yield feed, expected.result(), results
 
