@@ -6,6 +6,7 @@ import logging
 import os
 import platform
 import subprocess
+import sys
 from dataclasses import asdict
 from fnmatch import fnmatchcase
 from importlib.metadata import version
@@ -16,7 +17,7 @@ from benchmarks.costs import forget, make
 from benchmarks.environments import variables
 from benchmarks.results import Row, collect
 from benchmarks.tables import markdown
-from benchmarks.tools import TOOLS, Tool, script
+from benchmarks.tools import TOOLS, Tool
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,11 @@ def command_line() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("work", type=Path, help="folder for cases, environments, files and results")
-    add("--data", type=Path, help="folder with images/ and sst2/, to build missing cases from")
+    add(
+        "--data",
+        type=Path,
+        help="folder with images/, sst2/ and wikitext2/, to build missing cases from",
+    )
     add("--models", nargs="+", choices=NETWORKS, default=list(NETWORKS))
     add(
         "--tools",
@@ -48,21 +53,32 @@ def command_line() -> argparse.ArgumentParser:
         help="names or patterns of the tools to run; with none, only score and time what is there",
     )
     add("--redo", action="store_true", help="run the chosen tools again, even where they finished")
+    add(
+        "--unscored",
+        action="store_true",
+        help="only make the files, to time them when all is quiet",
+    )
     add("--batch", type=positive, default=1, help="batch size at which the cases are exported")
     add("--threads", type=positive, default=1, help="threads on which the files are timed")
     return parser
 
 
-def write(results: dict[Case, list[Row]], threads: int, stem: Path) -> None:
+def write(case: Case, rows: list[Row], threads: int, stem: Path) -> None:
+    """The results of other cases stay."""
     conditions = {
         "threads": str(threads),
         "machine": f"{platform.machine()}, {os.cpu_count()} cores",
         **{runtime: version(runtime) for runtime in ("onnxruntime", "ai-edge-litert")},
     }
-    cases = {case.name: [asdict(row) for row in rows] for case, rows in results.items()}
-    record = {"format": 1, "conditions": conditions, "cases": cases}
-    stem.with_suffix(".json").write_text(json.dumps(record, indent=1), encoding="utf-8")
-    stem.with_suffix(".md").write_text(markdown(results, conditions), encoding="utf-8")
+    path = stem.with_suffix(".json")
+    cases = json.loads(path.read_bytes())["cases"] if path.exists() else {}
+    cases[case.name] = [*map(asdict, rows)]
+    order = [name for model in NETWORKS for name in cases if name.partition("-")[0] == model]
+    cases = {name: cases[name] for name in order}
+    path.write_text(
+        json.dumps({"conditions": conditions, "cases": cases}, indent=1) + "\n", "utf-8"
+    )
+    stem.with_suffix(".md").write_text(markdown(cases), "utf-8")
 
 
 def main() -> None:
@@ -79,21 +95,20 @@ def main() -> None:
         if not (given.data and given.data.is_dir()):
             parser.error(f"{case.name} is not built yet: give --data, a folder of samples")
         log.info("%s: building the case", case.name)
-        build = script(case, "networks", "build_case", given.data)
+        build = [sys.executable, "-m", "benchmarks.build_case", *case.arguments(), given.data]
         if subprocess.run(build, env=variables()).returncode:
             parser.exit(1, f"{case.name} could not be built; the cause is above\n")
 
-    results = {}
     stem = work / f"results-batch{given.batch}-threads{given.threads}"
     for case in cases:
-        for tool in tools:
-            if given.redo:
-                forget(tool, case)
-            if tool.suits(case):
-                make(tool, case)
-        results[case] = collect(case, given.threads)
-        write(results, given.threads, stem)  # after each case, so that a stopped run has a table
-    log.info("wrote %s.md and .json", stem)
+        suited = [tool for tool in tools if tool.suits(case)]
+        for tool in suited if given.redo else ():
+            forget(tool, case)
+        for tool in suited:
+            make(tool, case)
+        if not given.unscored:
+            write(case, collect(case, given.threads), given.threads, stem)
+    log.info("the results are in %s.md and .json", stem)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Write a case's float.onnx, calibration.npz, validation.npz and, if it has any, labels.npy."""
 
-import csv
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from benchmarks.cases import SIDE, TOKENS, Array, Case, Feed, Network
+from benchmarks.build_published import build_published
+from benchmarks.cases import SIDE, SPLITS, TOKENS, Array, Case, Feed, Network, read_columns
 from benchmarks.networks import load
 
 CALIBRATION_TEXTS = 128
@@ -21,12 +22,6 @@ class Data:
     calibration: Feed
     validation: Feed
     labels: Array | None = None
-
-
-def read_columns(path: Path, delimiter: str) -> dict[str, list[str]]:
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        rows = csv.reader(file, delimiter=delimiter, quoting=csv.QUOTE_NONE)
-        return {name: cells for name, *cells in zip(*filter(None, rows), strict=True)}
 
 
 def read_images(folder: Path, config: dict[str, Any]) -> Data:
@@ -49,7 +44,7 @@ def read_images(folder: Path, config: dict[str, Any]) -> Data:
 def read_sentences(folder: Path, network: Network) -> Data:
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(network.hub_name)
+    tokenizer = AutoTokenizer.from_pretrained(network.origin)
 
     def padded(sentences: list[str]) -> Feed:
         encoded = tokenizer(sentences, max_length=TOKENS, padding="max_length", truncation=True)
@@ -71,13 +66,28 @@ def read_sentences(folder: Path, network: Network) -> Data:
 
 def main() -> None:
     case, given = Case.parse("data")
+    case.folder.mkdir(parents=True, exist_ok=True)
+    builders = {"tasks": build_published, "generation": build_chat, "networks": build_network}
+    builders[case.network.suite](case, given.data)
+
+
+def build_chat(case: Case, folder: Path) -> None:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    for split, name in zip(SPLITS, ("calibration.txt", "test.txt"), strict=True):
+        shutil.copyfile(folder / "wikitext2" / name, case.data(split))
+    for kind in (AutoTokenizer, AutoModelForCausalLM):
+        kind.from_pretrained(case.network.origin).save_pretrained(case.folder / "unfinished")
+    (case.folder / "unfinished").replace(case.float_file)
+
+
+def build_network(case: Case, folder: Path) -> None:
     module: Any = load(case.network)
     if case.network.task == "image":
-        data = read_images(given.data / "images", module.pretrained_cfg)
+        data = read_images(folder / "images", module.pretrained_cfg)
     else:
-        data = read_sentences(given.data / "sst2", case.network)
+        data = read_sentences(folder / "sst2", case.network)
 
-    case.folder.mkdir(parents=True, exist_ok=True)
     np.savez(case.folder / "calibration.npz", allow_pickle=False, **data.calibration)
     np.savez(case.folder / "validation.npz", allow_pickle=False, **data.validation)
     if data.labels is not None:

@@ -2,10 +2,12 @@
 
 import os
 import subprocess
-import venv
+import sys
 from pathlib import Path
 
 REPOSITORY = Path(__file__).resolve().parent.parent
+# litert-torch has no build for our own Python.
+PYTHONS = {"litert-torch": "python3.11"}
 
 
 def variables() -> dict[str, str]:
@@ -20,7 +22,7 @@ def programs(work: Path, name: str) -> Path:
     wanted = Path(__file__).parent / "requirements" / f"{name}.txt"
     installed = folder / "requirements.txt"
     if not installed.exists() or installed.read_bytes() != wanted.read_bytes():
-        venv.create(folder, with_pip=True, symlinks=os.name != "nt")
+        subprocess.run([PYTHONS.get(name, sys.executable), "-m", "venv", folder], check=True)
         install = [str(scripts / "python"), "-m", "pip", "install", "--quiet", "-r", str(wanted)]
         subprocess.run(install, check=True, cwd=REPOSITORY)
         installed.write_bytes(wanted.read_bytes())

@@ -37,7 +37,7 @@ def load(network: Network) -> nn.Module:
     if network.task == "image":
         import timm
 
-        module: nn.Module = timm.create_model(network.hub_name, pretrained=True)
+        module: nn.Module = timm.create_model(network.origin, pretrained=True)
         return module.eval()
 
     import transformers
@@ -47,7 +47,7 @@ def load(network: Network) -> nn.Module:
         "classify": (transformers.AutoModelForSequenceClassification, Logits),
         "predict": (transformers.AutoModelForCausalLM, Logits),
     }[network.task]
-    model = auto.from_pretrained(network.hub_name, dtype=torch.float32, attn_implementation="eager")
+    model = auto.from_pretrained(network.origin, dtype=torch.float32, attn_implementation="eager")
     model.config.use_cache = False
     return wrapper(model).eval()
 

@@ -64,7 +64,19 @@ def open_tflite(path: Path, threads: int) -> Callable[[Feed], Call]:
     return bind
 
 
-OPENERS = {".onnx": open_onnx, ".tflite": open_tflite}
+def open_openvino(path: Path, threads: int) -> Callable[[Feed], Call]:
+    import openvino
+
+    settings = {
+        "INFERENCE_NUM_THREADS": threads,
+        "INFERENCE_PRECISION_HINT": "f32",
+        "ENABLE_CPU_PINNING": False,
+    }
+    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+    return lambda feed: lambda: request.infer(feed)[0]
+
+
+OPENERS = {".onnx": open_onnx, ".tflite": open_tflite, ".xml": open_openvino}
 
 
 def outputs(case: Case, path: Path) -> Array:

@@ -1,17 +1,34 @@
-"""The results as Markdown."""
+"""The results as Markdown. `python -m benchmarks.tables` puts the kept ones into the docs."""
 
-import textwrap
-from collections.abc import Iterable, Sequence
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
 
-from benchmarks.cases import Case
-from benchmarks.results import CLOSE_DB, Rival, Row
+from benchmarks.cases import NETWORKS
 
-RIVAL_HEADINGS = {
-    "close_same_runtime": f"within {CLOSE_DB} dB, same runtime",
-    "any_same_runtime": "any accuracy, same runtime",
-    "close": f"within {CLOSE_DB} dB, either runtime",
-    "any": "any accuracy, either runtime",
+ROOT = Path(__file__).parents[1]
+KEPT = ROOT / "benchmarks" / "results.json"
+PAGES = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md")
+
+# By case, its rows as `results.Row` has them.
+Results = Mapping[str, Sequence[Mapping[str, Any]]]
+
+COLUMNS = {
+    "sqnr_db": ("SQNR, dB", ".1f"),
+    "agreement": ("same answer, %", ".1f"),
+    "kept": ("results kept, %", ".1f"),
+    "kl": ("KL", ".4f"),
+    "speedup": ("speed", ".2f"),
+    "prefill": ("prefill", ".0f"),
+    "decode": ("decode", ".0f"),
+    "mb": ("MB", ".1f"),
+    "cpu_s": ("CPU, s", ".0f"),
+    "peak_gb": ("peak GB", ".1f"),
 }
+OURS = ("edge8-onnxruntime", "edge8-litert")
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -19,61 +36,107 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def number(value: float | None, decimals: int) -> str:
-    return "" if value is None else f"{value:.{decimals}f}"
-
-
-def quoted(failure: str | None) -> str:
-    """Another tool's message, kept from being read as Markdown."""
-    if not failure:
+def cell(case: str, row: Mapping[str, Any], key: str) -> str:
+    """An embedding has no answer to agree on."""
+    if key not in row["figures"] or (key, network_of(case).task) == ("agreement", "embed"):
         return ""
-    return f"`{textwrap.shorten(failure, 140).replace('`', '').replace('|', '/')}`"
+    return format(row["figures"][key], COLUMNS[key][1]).replace("-", "−")
 
 
-def case_table(case: Case, rows: list[Row]) -> str:
-    # An embedding has no top-1 answer to agree on.
-    measure, heading, decimals = (
-        ("cosine", "cosine", 3) if case.network.task == "embed" else ("agreement", "agreement %", 1)
-    )
-    headings = ["tool", "SQNR dB", heading, "top-1 %", "ms", "speed-up", "file MB"]
+def network_of(case: str) -> Any:
+    return NETWORKS[case.partition("-")[0]]
+
+
+def rows_table(suite: str, results: Results, shown: Callable[[str], bool] = bool) -> str:
+    rows = [
+        (case, row)
+        for case, own in results.items()
+        for row in own
+        if network_of(case).suite == suite and shown(row["tool"])
+    ]
+    keys = [key for key in COLUMNS if any(key in row["figures"] for _, row in rows)]
     return table(
-        [*headings, "CPU s", "peak MB", "failure"],
+        ["model", "tool", *(COLUMNS[key][0] for key in keys)],
         (
             [
-                row.tool,
-                number(row.accuracy.get("sqnr_db"), 1),
-                number(row.accuracy.get(measure), decimals),
-                number(row.accuracy.get("top1"), 1),
-                number(row.latency_ms, 2),
-                number(row.speedup, 2),
-                number(row.size_mb, 1),
-                number(row.cost.cpu_s if row.cost else None, 1),
-                number(row.cost.peak_mb if row.cost else None, 0),
-                quoted(row.failure),
+                case if number == 0 or rows[number - 1][0] != case else "",
+                f"**{row['tool']}**" if row["tool"] in OURS else row["tool"],
+                *(
+                    ["failed", *[""] * (len(keys) - 1)]
+                    if row["failure"]
+                    else (cell(case, row, k) for k in keys)
+                ),
             ]
-            for row in rows
+            for number, (case, row) in enumerate(rows)
         ),
     )
 
 
-def rival_cell(rival: Rival | None) -> str:
-    return f"{rival.speed_ratio:.2f}× {rival.tool} ({rival.sqnr_db:.1f} dB)" if rival else "none"
+def headline(results: Results) -> str:
+    """A few models: the default's two files, and the most accurate file of any other tool."""
 
-
-def markdown(results: dict[Case, list[Row]], conditions: dict[str, str]) -> str:
-    parts = ["; ".join(f"{name}: {value}" for name, value in conditions.items())]
-    rivalries = [
-        [case.name, row.tool, number(row.sqnr_db, 1)]
-        + [rival_cell(row.rivals[key]) for key in RIVAL_HEADINGS]
-        for case, rows in results.items()
-        for row in rows
-        if row.rivals
-    ]
-    if rivalries:
-        parts += [
-            "## edge8's speed as a multiple of the fastest peer file's",
-            table(["case", "tool", "SQNR dB", *RIVAL_HEADINGS.values()], rivalries),
+    def line(case: str, kept: str) -> list[str]:
+        rows = [row for row in results[case] if kept in row["figures"]]
+        ours = [row for row in rows if row["tool"] in OURS]
+        others = (row for row in rows if not row["tool"].startswith("edge8"))
+        best = max(others, key=lambda row: row["figures"].get("sqnr_db", row["figures"][kept]))
+        pairs = (
+            " / ".join(cell(case, row, key) for row in ours)
+            for key in (kept, "speedup", "mb", "sqnr_db")
+        )
+        return [
+            case,
+            *(pair.strip(" /") for pair in pairs),
+            ", ".join(
+                filter(
+                    None,
+                    (
+                        f"{cell(case, best, kept)}%",
+                        cell(case, best, "sqnr_db") and f"{cell(case, best, 'sqnr_db')} dB",
+                    ),
+                )
+            ),
         ]
-    for case, rows in results.items():
-        parts += [f"## {case.name}", case_table(case, rows)]
-    return "\n\n".join(parts) + "\n"
+
+    chosen = dict.fromkeys(
+        ("mobilenetv3", "efficientnet_b0", "vit_tiny", "distilbert"), "agreement"
+    )
+    chosen |= dict.fromkeys(("yolov8n", "ocr_reader"), "kept")
+    headings = (
+        "model",
+        "decisions kept, %",
+        "times float's speed",
+        "MB",
+        "SQNR, dB",
+        "best other tool",
+    )
+    return table(headings, (line(*item) for item in chosen.items()))
+
+
+TABLES: dict[str, Callable[[Results], str]] = {
+    "headline": headline,
+    "networks": partial(rows_table, "networks", shown=lambda tool: "export" not in tool),
+    
+    "tasks": partial(rows_table, "tasks"),
+    "generation": partial(rows_table, "generation"),
+}
+
+
+def markdown(results: Results) -> str:
+    suites = dict.fromkeys(network_of(case).suite for case in results)
+    return "".join(f"## {suite}\n\n{rows_table(suite, results)}\n\n" for suite in suites)
+
+
+def filled(page: str) -> str:
+    """The page, with a fresh table after each comment that names one."""
+    results = json.loads(KEPT.read_bytes())["cases"]
+    return re.sub(
+        r"<!-- table: (\w+) -->\n\n(\|.*\n)*",
+        lambda found: f"<!-- table: {found[1]} -->\n\n{TABLES[found[1]](results)}\n",
+        page,
+    )
+
+
+if __name__ == "__main__":
+    for path in PAGES:
+        path.write_text(filled(path.read_text("utf-8")), "utf-8")

@@ -23,16 +23,20 @@ def first_passing[T](candidates: Sequence[T], passes: Callable[[T], bool]) -> T:
 
 
 def search(
-    frontier: Frontier, start: Assignment, least_cost: float, gap: Callable[[Assignment], float]
+    frontier: Frontier,
+    start: Assignment,
+    least_cost: float,
+    gap: Callable[[Assignment], float],
+    slack: float = SLACK,
 ) -> dict[Assignment, float]:
     """The gap of each assignment that was tried. None is cheaper than `least_cost`."""
     gaps: dict[Assignment, float] = {}
     trying: Assignment | None = start
     while trying:
         found = gaps[trying] = gap(trying)
-        if -SLACK <= found <= 0:
+        if -slack <= found <= 0:
             break
-        wanted = trying.noise * 10 ** (-(found + SLACK / 3) / 10) if math.isfinite(found) else None
+        wanted = trying.noise * 10 ** (-(found + slack / 3) / 10) if math.isfinite(found) else None
         failed = max((a.cost for a in gaps if gaps[a] > 0), default=-math.inf)
         passed = min((a.cost for a in gaps if gaps[a] <= 0), default=math.inf)
         if wanted and (found > 0 or trying.cost > least_cost):

@@ -36,7 +36,12 @@ def export(
     samples = None if data is None else subject.read()
     inputs = (*source.files, *(samples.files if samples else ()))
     check_writable(path, inputs)
-    examples = samples.examples() if samples else [example_feed(source.expects, options.shapes)]
+    any_batch = path.suffix.lower() == ".onnx" and not options.shapes
+    examples = (
+        samples.examples(any_batch=any_batch)
+        if samples
+        else [example_feed(source.expects, options.shapes)]
+    )
     captured = source.capture(examples)
     example = example_batch(captured.model, samples, options.shapes) if samples else examples[0]
     if initial := captured.state.initial:  # zeros would hide a fault in how the state is read

@@ -1,6 +1,10 @@
-"""ai-edge-quantizer's two int8 recipes, on litert-torch's float export."""
+"""ai-edge-quantizer's two int8 recipes, on a float TFLite file."""
+
+from pathlib import Path
 
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.tools import flatbuffer_utils
 from ai_edge_quantizer import quantizer, recipe
 
 from benchmarks.cases import Array, Case
@@ -15,16 +19,32 @@ def as_exported(array: Array) -> Array:
     return array.astype(np.int32)
 
 
+def with_signature(path: Path) -> bytearray:
+    """Calibration needs one, and MediaPipe's files have none."""
+    model = flatbuffer_utils.read_model(str(path))
+    if not model.signatureDefs:
+        graph, signature = model.subgraphs[0], schema.SignatureDefT()
+        signature.inputs, signature.outputs = (
+            [schema.TensorMapT(graph.tensors[i].name, i) for i in side]
+            for side in (graph.inputs, graph.outputs)
+        )
+        signature.signatureKey, model.signatureDefs = "serving_default", [signature]
+    return bytearray(flatbuffer_utils.convert_object_to_bytearray(model))
+
+
 def main() -> None:
     case, given = Case.parse("source", "out", modes=tuple(RECIPES))
-    tool = quantizer.Quantizer(str(given.source))
+    tool = quantizer.Quantizer(with_signature(given.source))
     tool.load_quantization_recipe(RECIPES[given.mode]())
     ranges = None
     if tool.need_calibration:
         batches = [
-            {f"args_{index}": as_exported(array) for index, array in enumerate(feed.values())}
+            {**feed}
+            if given.source == case.float_file
+            else {f"args_{index}": as_exported(array) for index, array in enumerate(feed.values())}
             for feed in case.batches("calibration")
         ]
+
         # The default mode: the faster, profiler-based one gives resnet18 infinite scales.
         # The default of 16 threads only adds CPU time on a small machine.
         ranges = tool.calibrate({"serving_default": batches}, num_threads=1)

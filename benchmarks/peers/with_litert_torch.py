@@ -5,10 +5,13 @@ import torch
 
 from benchmarks.cases import Case
 from benchmarks.networks import load
+from benchmarks.peers import kernels
 
 
 def main() -> None:
     case, given = Case.parse("out")
+    if case.network.task != "image":
+        kernels.do_without()
     module = load(case.network)
     example = [torch.from_numpy(array) for array in case.batches("calibration")[0].values()]
     if case.network.task == "image":

@@ -33,7 +33,7 @@ def quantize_static(case: Case, source: Path, out: Path, ops: list[str] | None) 
     most = max(1, SAMPLES_AT_ONCE // case.batch)
     stride = max(size for size in range(1, most + 1) if len(reader) % size == 0)
     # With every op quantised, an attention mask's -3.4e38 would reach the histograms.
-    has_mask = case.network.task != "image" and ops is None
+    has_mask = case.network.task not in ("image", "published") and ops is None
     methods = quantization.CalibrationMethod
     quantization.quantize_static(
         source,

@@ -37,6 +37,8 @@ ROUNDS = ((0.35, 1.0, 0.6), (0.3, 0.8, 0.3), (0.2, 0.6, 0.0), (0.15, 0.4, 0.0))
 # In dB: the gain that the first round counts on, the move where only the gap's sign is known, and
 # the longest move.
 HOPE, BLIND_MOVE, LONGEST_MOVE = 1.5, 2.0, 4.0
+# Beside training a trial takes no time, so the last search goes on to within so many dB.
+SLACK = 0.2
 # So many batches show the spreads of the channels and of the outputs.
 SIZING_BATCHES = 16
 
@@ -95,7 +97,7 @@ def _rounds(start: Selection, goal: Goal, training: Training) -> list[Selection]
         enough.append(assignment.noise * _room(gap) + 1e-30)
         assignment = frontier.within(geometric_mean(enough) * 10 ** (to_come / 10))
     if len(rounds) > 1:  # what was learnt serves the plans nearby as it is
-        search(frontier, course.found[-1].chosen, 0, lambda a: goal.gap(course.at(a).plan))
+        search(frontier, course.found[-1].chosen, 0, lambda a: goal.gap(course.at(a).plan), SLACK)
     return course.found
 
 

@@ -126,8 +126,9 @@ class LiteRtLm(Generator):
         header = peek.read_litertlm_header(str(path), io.StringIO()).SectionMetadata()
         sections = map(header.Objects, range(header.ObjectsLength()))
         (section,) = (s for s in sections if peek.get_model_type(s) == "tf_lite_prefill_decode")
-        self.content = np.memmap(path, mode="r")[section.BeginOffset() : section.EndOffset()]
-        flat = import_module("ai_edge_litert.schema_py_generated").Model.GetRootAs(self.content)
+        self.span = section.BeginOffset(), section.EndOffset()
+        mapped = np.memmap(path, mode="r")[slice(*self.span)]
+        flat = import_module("ai_edge_litert.schema_py_generated").Model.GetRootAs(mapped)
         signature = flat.SignatureDefs(0)
         (mask,) = (
             x for x in map(signature.Inputs, range(signature.InputsLength())) if x.Name() == b"mask"
@@ -139,7 +140,8 @@ class LiteRtLm(Generator):
     @cached_property
     def _model(self) -> tuple[Any, dict[str, Any], bytes]:
         """One buffer is both a cache's input and its output, so it is updated in place."""
-        content = self.content.tobytes()
+        with self.path.open("rb") as file:  # mapped pages would count beside their copy
+            content = file.read(self.span[1] - file.seek(self.span[0]))
         # It would otherwise log as the process ends, after the command's last line.
         lite = import_module("ai_edge_litert.environment")
         options = lite.EnvironmentOptions(

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from itertools import pairwise
 
 from edge8.reports.record import FileReport, Results
 from edge8.reports.render import summary
@@ -31,7 +32,11 @@ def table(report: Results, chosen: slice) -> list[list[str]]:
         }
         for file in files
     ]
-    labels = dict.fromkeys(label for column in columns for label in column)
+    labels: list[str] = []
+    for column in columns:  # a row that earlier files lack follows the one before it
+        for before, label in pairwise(["", *column]):
+            if label not in labels:
+                labels.insert(labels.index(before) + 1 if before else 0, label)
     return [
         ["", *summary.titles(report)[chosen]],
         ["verdict", *(file.verdict if file.ok else file.verdict.upper() for file in files)],

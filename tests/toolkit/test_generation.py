@@ -3,48 +3,13 @@
 import numpy as np
 import pytest
 import torch
+from language_cases import FAMILIES, TEXT, saved
 from scipy.special import log_softmax
 
 import edge8
 from edge8.exporters.runtimes.generators import open_bundle
 
 pytestmark = pytest.mark.networks
-WORDS = ["the", "sky", "is", "blue", "why", "a", "cat", "sat", "on", "red", "mat", "and", "sang"]
-TEXT = [" ".join(line) for line in np.random.default_rng(0).choice(WORDS, (200, 12))]
-TEMPLATE = (
-    "{% for m in messages %}{{ bos_token + m['role'] + ': ' + m['content'] + eos_token }}"
-    "{% endfor %}{% if add_generation_prompt %}{{ bos_token }}assistant:{% endif %}"
-)
-SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
-SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
-FAMILIES = {
-    "Llama": SIZES | {"tie_word_embeddings": True},
-    "Qwen2": SIZES,
-    "Qwen3": SIZES,
-    "Gemma2": SIZES | {"sliding_window": 24, "attn_logit_softcapping": 5.0},
-    "GPT2": {"n_embd": 64, "n_layer": 2, "n_head": 4},
-}
-
-
-def saved(family, folder):
-    transformers = pytest.importorskip("transformers")
-    pytest.importorskip("litert_lm"), pytest.importorskip("onnxruntime_genai")
-    empty = transformers.GPT2Tokenizer(
-        vocab={"<s>": 0, "</s>": 1}, merges=[], bos_token="<s>", eos_token="</s>", unk_token="</s>"
-    )
-    tokenizer = empty.train_new_from_iterator(TEXT, 300)
-    tokenizer.chat_template = TEMPLATE
-    ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
-    config = getattr(transformers, f"{family}Config")(
-        vocab_size=len(tokenizer), initializer_range=0.12, **FAMILIES[family], **ids
-    )
-    model = transformers.AutoModelForCausalLM.from_config(
-        config, attn_implementation="eager"
-    ).eval()
-    for name, gain in model.named_parameters():
-        gain.data += 0.2 * torch.randn_like(gain) * (gain.ndim == 1 and "attn" not in name)
-    model.save_pretrained(folder), tokenizer.save_pretrained(folder)
-    return model, tokenizer
 
 
 def divergence(model, path, tokens):
@@ -85,3 +50,20 @@ def test_a_limit_on_the_size_gives_some_layers_four_bits(tmp_path):
     (file,), before = mixed.report.files, narrow.report.files[0]
     assert file.verdict == "budget met" and 0 < len(file.not_int8) < len(before.not_int8)
     assert file.generation.kl.value < before.generation.kl.value
+    assert divergence(model, mixed.files["onnxruntime"], tokens).mean() < 0.15
+
+
+@pytest.mark.parametrize("family", ["Llama", "Gemma2", "GPT2", "Qwen2"])
+def test_a_vocabulary_in_two_parts_gives_the_same_logits(family, tmp_path):
+    model, tokenizer = saved(family, tmp_path / "net")
+    tokens = np.random.default_rng(0).integers(len(tokenizer), size=64, dtype=np.int32)
+    size = sum(weight.numel() for weight in model.parameters())
+    result = edge8.quantize(
+        tmp_path / "net",
+        TEXT,
+        context=64,
+        budget=edge8.Budget(max_flash=size + 2**20 - 1),
+        effort="fast",
+    )
+    assert b"#logits" in (result.files["onnxruntime"] / "model.onnx").read_bytes()
+    assert all(divergence(model, path, tokens).max() < 0.05 for path in result.files.values())

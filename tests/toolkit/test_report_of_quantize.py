@@ -5,6 +5,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from report_cases import WIDTH, chain, rows, samples_of
@@ -107,3 +108,14 @@ def test_each_length_is_measured():
     report = edge8.quantize(nn.Linear(WIDTH, 4), sequences, validate=sequences).report
     assert [file.fidelity.samples for file in report.files] == [12, 12]
     assert "the file's lengths 4, 3" in str(report)
+
+
+def test_a_tflite_file_is_timed_against_the_float_one_too(tmp_path):
+    x = np.random.default_rng(0).standard_normal((64, 64), "f4")
+    edge8.export(nn.Sequential(nn.Linear(64, 64), nn.SiLU()), model := tmp_path / "net.onnx", x)
+    result = edge8.quantize(model, x)
+    for report in (result.report, edge8.compare(model, [*result.files.values()], x)):
+        standard, lite = (file.speed for file in report.files)
+        assert standard.float_tflite_speedup is None
+        assert lite.float_tflite_p50 > 0 and lite.float_tflite_speedup.value > 0
+        assert "over float TFLite" in str(report)
