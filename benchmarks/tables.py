@@ -116,7 +116,6 @@ def headline(results: Results) -> str:
 TABLES: dict[str, Callable[[Results], str]] = {
     "headline": headline,
     "networks": partial(rows_table, "networks", shown=lambda tool: "export" not in tool),
-    
     "tasks": partial(rows_table, "tasks"),
     "generation": partial(rows_table, "generation"),
 }

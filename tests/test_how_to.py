@@ -53,7 +53,7 @@ def follow(monkeypatch, capfd, tmp_path):
 
 def test_a_first_model_and_then_a_poor_one(follow):
     assert float(re.search(r"([\d.]+)% right", follow("first-model"))[1]) > 97
-    assert "calibrated range" in follow("poor")
+    assert "was calibrated on 0 to 0.0625" in follow("poor")
     assert edge8.Report.load("out").ok and not edge8.Report.load("wrong").ok
 
 

@@ -183,6 +183,7 @@ class LanguageJob:
             if (size := write_bundle(plan, vocabulary, context, path)) <= limit or used == last:
                 return _described(path, plan, size)
             room, last = min(room, used) - (size - limit), used
+            _collect()
 
     def _judged(self, file: FileReport, found: Generation) -> FileReport:
         faults = judged_generation(self.budget, found, file.size or 0)

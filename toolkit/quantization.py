@@ -35,7 +35,7 @@ from edge8.reports.build import build_report
 from edge8.reports.candidate import Written, size_and_parts
 from edge8.reports.context import Context
 from edge8.reports.metrics.budget import Budget
-from edge8.reports.report import FILE_NAMES
+from edge8.reports.report import FILE_NAMES, Report
 from edge8.reports.tasks.recognition import find_task
 from edge8.reports.tasks.values import Classification, Embedding
 from edge8.result import Result
@@ -89,43 +89,21 @@ def quantize(
     """
     prepared = model if isinstance(model, Prepared) else None
     if prepared:
-        planning = (
-            keep_float,
-            weight_bits != 8,
-            precision != "auto",
-            effort != "default",
-            io != "float",
-        )
-        targets = _target_of(prepared, targets, any((*planning, train_steps, swap_activations)))
+        planning = keep_float, weight_bits != 8, precision != "auto", effort != "default"
+        replanned = any((*planning, io != "float", train_steps, swap_activations))
+        targets = _target_of(prepared, targets, replanned)
         model, own = prepared.origin.model, prepared.origin.settings
         weights, options = weights or own.get("weights"), options or own.get("options")
         task, classes = task or own.get("task"), classes or own.get("classes")
     budget, options, hardware = budget or Budget(), options or DataOptions(), hardware or Hardware()
-    _check_settings(precision, effort, io, device)
-    if train_steps is not None and (not isinstance(train_steps, int) or train_steps < 1):
-        raise Edge8Error(f"train_steps is {train_steps!r}. Give a whole number above zero.")
+    _check_settings(precision, effort, io, device, weight_bits, train_steps)
     hardware.check(chosen := find_targets(targets, assume_vnni))
-    if weight_bits not in (4, 8):
-        raise Edge8Error(f"weight_bits is {weight_bits!r}. Choose 4 or 8.")
     chosen = [target.with_weights_of(weight_bits) for target in hardware.with_costs(chosen)]
     if generates(model):
-        given = (
-            labels,
-            data_labels,
-            task,
-            classes,
-            weights,
-            keep_float,
-            save_plans,
-            train_steps,
-            swap_activations,
-            hardware.on,
-            io != "float",
-            precision != "auto",
-        )
-        if any(
-            x is not None and x is not False and x != () for x in given
-        ) or options != DataOptions(samples=options.samples):
+        given = labels, data_labels, task, classes, weights, train_steps, hardware.on
+        asked = keep_float, save_plans, swap_activations, io != "float", precision != "auto"
+        plain = options == DataOptions(samples=options.samples)
+        if any(x is not None for x in given) or any(asked) or not plain:
             raise Edge8Error(LANGUAGE_FLAGS)
         if out is not None:
             check_writable(out)
@@ -220,17 +198,26 @@ def quantize(
     # Only tracing shows whether separate validation data has left the calibrated ranges.
     brief = EFFORTS[effort].quick and validate is None
     report = build_report(reference, written, validation, budget, about, brief, judge, graph)
-    plans = {name: file.plan for name, file in zip(names, written, strict=True) if file.plan}
-    files = {target.name: path for target, path in paths.items() if target.name in plans}
-    inputs = (*source.files, *samples.files, *validation.files)
-    failed = tuple(path for target, path in paths.items() if target.name not in plans)
-    drafts = {name: file.draft for name, file in zip(names, written, strict=True) if file.draft}
-    result = Result(report, files, plans, scratch, inputs, failed, drafts)
+    result = _result(report, written, scratch, (*source.files, *samples.files, *validation.files))
     if out is not None:
         result.save(out, save_plans)
     if checkpoints and training:
         shutil.rmtree(checkpoints, ignore_errors=True)
     return result
+
+
+def _result(
+    report: Report,
+    written: Sequence[Written],
+    scratch: TemporaryDirectory[str],
+    inputs: tuple[Path, ...],
+) -> Result:
+    made = {file.target.name: file for file in written if file.target and file.plan}
+    files = {name: file.path for name, file in made.items()}
+    plans = {name: file.plan for name, file in made.items() if file.plan}
+    drafts = {name: file.draft for name, file in made.items() if file.draft}
+    failed = tuple(file.path for file in written if not file.plan)
+    return Result(report, files, plans, scratch, inputs, failed, drafts)
 
 
 def _target_of(prepared: Prepared, targets: str | Sequence[str], replanned: bool) -> str:
@@ -295,7 +282,13 @@ def _listed(names: str | Sequence[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(dict.fromkeys(names))
 
 
-def _check_settings(precision: str, effort: str, io: str, device: str) -> None:
+def _check_settings(
+    precision: str, effort: str, io: str, device: str, weight_bits: int, train_steps: int | None
+) -> None:
+    if train_steps is not None and (not isinstance(train_steps, int) or train_steps < 1):
+        raise Edge8Error(f"train_steps is {train_steps!r}. Give a whole number above zero.")
+    if weight_bits not in (4, 8):
+        raise Edge8Error(f"weight_bits is {weight_bits!r}. Choose 4 or 8.")
     for name, value, allowed in (
         ("precision", precision, ("auto", "int8")),
         ("effort", effort, tuple(EFFORTS)),

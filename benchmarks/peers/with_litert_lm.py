@@ -3,8 +3,6 @@
 import runpy
 import sys
 
-
-
 from benchmarks.cases import CONTEXT, Case
 from benchmarks.peers import kernels
 

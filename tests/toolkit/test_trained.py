@@ -14,18 +14,18 @@ from edge8.models import ACTIVATIONS, make_activation, register_activation
 FEATURES, IMAGES, FRESH = normal(200, 64), normal(60, 3, 16, 16), normal(16, 3, 16, 16, seed=1)
 
 
-def thin(activation):
+def thin(activation, n=32):
     """The activations take most of its time."""
     return seeded(
         lambda: nn.Sequential(
-            nn.Conv2d(3, 32, 1), activation(), nn.Conv2d(32, 32, 3, groups=32), activation(),
-            nn.Conv2d(32, 4, 1),
+            nn.Conv2d(3, n, 1), activation(), nn.Conv2d(n, n, 3, groups=n), activation(),
+            nn.Conv2d(n, 4, 1),
         )
     )  # fmt: skip
 
 
 def test_training_mends_channels_that_one_scale_cannot_hold(tmp_path):
-    model = thin(nn.SiLU)
+    model = thin(nn.SiLU, 28)  # too few channels to be parted
     with torch.no_grad():
         model[0].weight[:16] /= 60
         model[0].bias[:16] = 0
