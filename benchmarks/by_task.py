@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from benchmarks.cases import CONTEXT, STREAM_FLAGS, Case
 
 Figures = dict[str, float]
-WINDOWS = 8
+WINDOWS = 4
 
 
 def task_figures(case: Case, paths: list[Path]) -> list[Figures | str]:

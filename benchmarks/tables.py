@@ -108,7 +108,7 @@ def headline(results: Results) -> str:
         "times float's speed",
         "MB",
         "SQNR, dB",
-        "best other tool",
+        "the other tool of least error",
     )
     return table(headings, (line(*item) for item in chosen.items()))
 
@@ -130,8 +130,8 @@ def filled(page: str) -> str:
     """The page, with a fresh table after each comment that names one."""
     results = json.loads(KEPT.read_bytes())["cases"]
     return re.sub(
-        r"<!-- table: (\w+) -->\n\n(\|.*\n)*",
-        lambda found: f"<!-- table: {found[1]} -->\n\n{TABLES[found[1]](results)}\n",
+        r"<!-- table: (\w+) -->\n\n(\|.*\n)*\n?",
+        lambda found: f"<!-- table: {found[1]} -->\n\n{TABLES[found[1]](results)}\n\n",
         page,
     )
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+import onnx
 from onnxruntime import quantization
 
 from benchmarks.cases import Case, Feed
@@ -51,8 +52,11 @@ def quantize_static(case: Case, source: Path, out: Path, ops: list[str] | None) 
 def main() -> None:
     case, given = Case.parse("out", modes=("static", "static-linear", "dynamic"))
     prepared = given.out.with_name("prepared.onnx")
-    # Every shape is fixed, which leaves symbolic inference nothing to find.
-    quantization.quant_pre_process(case.float_file, prepared, skip_symbolic_shape=True)
+    source = case.float_file
+    if case.network.member and (model := onnx.load(source)).opset_import[0].version < 13:
+        # A scale for each channel needs that opset.
+        onnx.save(onnx.version_converter.convert_version(model, 13), source := prepared)
+    quantization.quant_pre_process(source, prepared, skip_symbolic_shape=True)
     if given.mode == "dynamic":
         quantization.quantize_dynamic(prepared, given.out, DYNAMIC_OPS, per_channel=True)
     else:
