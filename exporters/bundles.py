@@ -63,7 +63,8 @@ def _for_litert_lm(plan: Plan, vocabulary: Vocabulary, context: int, path: Path)
         metadata.write_bytes(about.SerializeToString())
         builder = bundles.LitertLmFileBuilder().add_llm_metadata(str(metadata))
         builder.add_hf_tokenizer(str(tokenizer))
-        builder.add_tflite_model(str(model), about.TF_LITE_PREFILL_DECODE).build(file)
+        builder.add_tflite_model(str(model), about.TF_LITE_PREFILL_DECODE)
+        builder.build(file, weights_in_model_graph=True)  # so that LiteRT alone can run it too
         return model.stat().st_size
 
 

@@ -124,7 +124,10 @@ class LiteRtLm(Generator):
         require("litert_lm_builder")
         peek = import_module("litert_lm_builder.litertlm_peek")
         header = peek.read_litertlm_header(str(path), io.StringIO()).SectionMetadata()
-        sections = map(header.Objects, range(header.ObjectsLength()))
+        kind = peek.schema.AnySectionDataType.TFLiteModel  # its weights may be another section
+        sections = (
+            s for s in map(header.Objects, range(header.ObjectsLength())) if s.DataType() == kind
+        )
         (section,) = (s for s in sections if peek.get_model_type(s) == "tf_lite_prefill_decode")
         self.span = section.BeginOffset(), section.EndOffset()
         mapped = np.memmap(path, mode="r")[slice(*self.span)]
