@@ -99,8 +99,14 @@ def test_a_chat_model(follow, tmp_path):
     saved("Llama", tmp_path / "net")
     shutil.move("net", "SmolLM2-135M-Instruct")
     Path("text.txt").write_text("\n".join(TEXT))
-    said = follow("chat")
-    assert "tokens/s" in said and "assistant" in said.splitlines()[-1]
+    report, _, replies = follow("chat").partition("report.html\n")
+    expected = "".join(
+        edge8.generate(
+            "out/SmolLM2-135M-Instruct.litert.litertlm", "Why is the sky blue?", max_tokens=40
+        )
+    )
+    assert "tokens/s" in report and expected
+    assert replies.startswith(expected[:8]) and replies.endswith(f"\n{expected}\n")
 
 
 def test_every_link_in_the_docs_leads_somewhere():
