@@ -16,7 +16,7 @@ from benchmarks.cases import NETWORKS, Case
 from benchmarks.costs import forget, make
 from benchmarks.environments import variables
 from benchmarks.results import Row, collect
-from benchmarks.tables import markdown
+from benchmarks.tables import markdown, network_of
 from benchmarks.tools import TOOLS, Tool
 
 log = logging.getLogger(__name__)
@@ -73,8 +73,9 @@ def write(case: Case, rows: list[Row], threads: int, stem: Path) -> None:
     path = stem.with_suffix(".json")
     cases = json.loads(path.read_bytes())["cases"] if path.exists() else {}
     cases[case.name] = [*map(asdict, rows)]
-    order = [name for model in NETWORKS for name in cases if name.partition("-")[0] == model]
-    cases = {name: cases[name] for name in order}
+    cases = dict(
+        sorted(cases.items(), key=lambda item: [*NETWORKS.values()].index(network_of(item[0])))
+    )
     path.write_text(
         json.dumps({"conditions": conditions, "cases": cases}, indent=1) + "\n", "utf-8"
     )

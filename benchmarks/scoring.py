@@ -123,7 +123,7 @@ def accuracy(case: Case, path: Path) -> dict[str, float]:
         (cache / "unfinished.npy").replace(reference)
     if not record.exists():
         expected, labels = np.load(reference), case.folder / "labels.npy"
-        found = expected if path == case.float_file else outputs(case, path)
+        found = outputs(case, path)
         figures = compare(expected, found, np.load(labels) if labels.exists() else None)
         record.write_text(json.dumps(figures), encoding="utf-8")
     return dict(json.loads(record.read_bytes()))

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.cases import NETWORKS
+from benchmarks.cases import NETWORKS, Network
 
 ROOT = Path(__file__).parents[1]
 KEPT = ROOT / "benchmarks" / "results.json"
@@ -43,7 +43,7 @@ def cell(case: str, row: Mapping[str, Any], key: str) -> str:
     return format(row["figures"][key], COLUMNS[key][1]).replace("-", "−")
 
 
-def network_of(case: str) -> Any:
+def network_of(case: str) -> Network:
     return NETWORKS[case.partition("-")[0]]
 
 
@@ -84,19 +84,9 @@ def headline(results: Results) -> str:
             " / ".join(cell(case, row, key) for row in ours)
             for key in (kept, "speedup", "mb", "sqnr_db")
         )
-        return [
-            case,
-            *(pair.strip(" /") for pair in pairs),
-            ", ".join(
-                filter(
-                    None,
-                    (
-                        f"{cell(case, best, kept)}%",
-                        cell(case, best, "sqnr_db") and f"{cell(case, best, 'sqnr_db')} dB",
-                    ),
-                )
-            ),
-        ]
+        level = cell(case, best, "sqnr_db")
+        rival = f"{cell(case, best, kept)}%" + f", {level} dB" * bool(level)
+        return [case, *(pair.strip(" /") for pair in pairs), rival]
 
     chosen = dict.fromkeys(
         ("mobilenetv3", "efficientnet_b0", "vit_tiny", "distilbert"), "agreement"

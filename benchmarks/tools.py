@@ -40,10 +40,6 @@ class Tool:
     after: Tool | None = None  # a tool whose file this one reads, and whose cost it includes
     run: str | None = None
 
-    @property
-    def is_edge8(self) -> bool:
-        return self.name.startswith("edge8")
-
     def file(self, case: Case) -> Path:
         return case.work / "files" / case.name / (self.run or self.name) / self.file_name
 

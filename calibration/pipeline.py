@@ -127,7 +127,9 @@ class Pipeline:
             request.seed,
             request.device,
             self.focus,
-            request.partitions,
+            # A swapped graph has had its rewrites, and must keep its teacher's layers.
+            rotates=not request.swaps,
+            partitions=request.partitions and not request.swaps,
         )
         graph = self.statistics.model.graph
         exact = (find(graph) for find in (readers_of_sizes, deciding_lengths))
@@ -329,6 +331,7 @@ def calibrate(
     seed: int = 0,
     device: str = "cpu",
     focus: Focus | None = None,
+    rotates: bool = True,
     partitions: bool = False,
 ) -> Statistics:
     size = batch_size(model, samples)
@@ -348,7 +351,7 @@ def calibrate(
         first = whole_batches(model, some(FEWEST_SAMPLES if effort.quick else SIZING_SAMPLES), size)
         return Probe(Evaluator(model, device), first, seed, focus=focus, state=samples.state)
 
-    if effort.survey:
+    if effort.survey and rotates:
         model = rotated_if_spiky(model, next(whole_batches(model, some(0), size)))
     probe, equalizations = probe_of(model), []
     affordable = QUICK_WORK // probe.work

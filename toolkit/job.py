@@ -48,7 +48,7 @@ class Job:
         if self.prepared:
             path.parent.mkdir(exist_ok=True)
             file = Written(path, target, plan := self.prepared.plan(), deploy(plan, path))
-            return self.hardware.tried(file, self.trial, self.prepared.origin.draft.example)
+            return self.hardware.tried(file, self.trial, self.prepared.origin.example)
         pipeline, budget = self.pipelines[target], self.trial.budget
         outcomes = WeakKeyDictionary[Plan, Outcome]()
 

@@ -166,9 +166,7 @@ def quantize(
             training = Training(train_steps, swap_activations, checkpoints)
         pipelines = {} if prepared else pipelines_for(graph, taught, example, request, chosen)
         work = (
-            prepared.origin.draft.work
-            if prepared
-            else max(p.statistics.work for p in pipelines.values())
+            prepared.origin.work if prepared else max(p.statistics.work for p in pipelines.values())
         )
 
         tried = tried.spread(trial_size(work, budget, request.effort, judge))

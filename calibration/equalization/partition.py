@@ -15,6 +15,7 @@ from edge8.calibration.equalization.survey import Channels, Survey, survey
 from edge8.calibration.statistics.probe import Probe
 from edge8.exporters.boundary import Array, Feed
 from edge8.exporters.graph.channels import mixes, partition, sharing_channels, touching
+from edge8.exporters.graph.checking import Check, float_run
 from edge8.exporters.graph.nodes import name_of, op_of
 from edge8.exporters.ops.function import function_of
 from edge8.exporters.ops.layers import is_depthwise, is_tied
@@ -60,7 +61,7 @@ def partitioned(
     ]
     if not cuts:
         return model
-    model = model.clone()
+    whole, model = model, model.clone()
     values = ir.convenience.create_value_mapping(model.graph)
     places = {node: place for place, node in enumerate(model.graph)}
     for block, parts in cuts:
@@ -69,7 +70,7 @@ def partitioned(
         if places.keys() >= {*nodes}:  # or else it shares a layer with a block that is parted
             partition(sorted(nodes, key=places.__getitem__), own, parts)
     common.RemoveUnusedNodesPass()(model)
-    return model
+    return model if Check(float_run(whole), batches[:1])(float_run(model)) else whole
 
 
 def _parts(block: Sequence[ir.Value], folds: Sequence[Survey], least: float) -> list[Array]:

@@ -25,6 +25,7 @@ from edge8.exporters.graph.nodes import (
     constant_operand,
     insert,
     is_live,
+    mark_source,
     name_of,
     op_of,
     operand,
@@ -140,6 +141,7 @@ def find_stream(graph: ir.Graph) -> Stream | None:
 
 
 def _mix(before: ir.Node, x: ir.Value, weight: Array, bias: Array) -> ir.Value:
+    mark_source(before)
     return insert(before, "Linear", [x, weight, bias], x, name_of(x) + MIX)
 
 

@@ -7,8 +7,7 @@ from fnmatch import fnmatchcase
 import onnx_ir as ir
 
 from edge8.exporters.errors import Edge8Error
-from edge8.exporters.graph.channels import WHOLE
-from edge8.exporters.graph.nodes import module_of, name_of
+from edge8.exporters.graph.nodes import module_of, source_name
 
 
 def matching_nodes(graph: ir.Graph, patterns: Iterable[str]) -> set[ir.Node]:
@@ -33,7 +32,4 @@ def matching_nodes(graph: ir.Graph, patterns: Iterable[str]) -> set[ir.Node]:
 
 def _names(node: ir.Node) -> set[str]:
     path = module_of(node).split(".")
-    return {
-        node.metadata_props.get(WHOLE, name_of(node)),
-        *(".".join(path[: i + 1]) for i in range(len(path))),
-    } - {""}
+    return {source_name(node), *(".".join(path[: i + 1]) for i in range(len(path)))} - {""}

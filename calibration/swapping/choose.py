@@ -64,8 +64,6 @@ def with_swaps(
                     for node, stand_in in chosen.items()
                 )
             )
-            return pipeline.of(
-                model, replace(pipeline.request, swaps=record, partitions=False)
-            ), float(noise)
+            return pipeline.of(model, replace(pipeline.request, swaps=record)), float(noise)
         left *= float(np.clip(np.nan_to_num(2 * noise / (MOST_SHARE * allowed), nan=10), 2, 10))
     return None

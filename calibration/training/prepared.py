@@ -27,11 +27,12 @@ class Draft:
 
 @dataclass(frozen=True)
 class Provenance:
-    """The float model, how its data is read, and the plan before any training."""
+    """The float model, how its data is read, and what `Draft` says of its samples."""
 
     model: Any
     settings: Mapping[str, Any]
-    draft: Draft
+    example: Feed
+    work: int
 
 
 class Prepared(nn.Module):
@@ -43,7 +44,7 @@ class Prepared(nn.Module):
     def __init__(self, draft: Draft, source: Any, settings: Mapping[str, Any]) -> None:
         super().__init__()
         self.network = Network(draft.plan, draft.feeds())
-        self.origin = Provenance(source, settings, replace(draft, feeds=list))
+        self.origin = Provenance(source, settings, draft.example, draft.work)
 
     def plan(self) -> Plan:
         """The finished plan, with what has been learnt so far."""
@@ -51,7 +52,7 @@ class Prepared(nn.Module):
             raise Edge8Error("the prepared model has NaN parameters. Train it at a lower rate.")
         draft = self.network.plan()
         note = "It is the plan of a prepared model, as that was trained."
-        return finish(replace(draft, notes=(*draft.notes, note)), self.origin.draft.example)
+        return finish(replace(draft, notes=(*draft.notes, note)), self.origin.example)
 
     def forward(self, *inputs: Tensor, **named: Tensor) -> Tensor | tuple[Tensor, ...]:
         plan = self.network.start

@@ -14,6 +14,7 @@ from edge8.exporters.graph.nodes import (
     bypass,
     constant,
     insert,
+    mark_source,
     module_of,
     name_of,
     op_of,
@@ -23,9 +24,6 @@ from edge8.exporters.graph.nodes import (
 from edge8.exporters.ops.entry import Trait
 from edge8.exporters.ops.layers import is_depthwise, is_layer
 from edge8.exporters.ops.table import has
-
-# A part's node keeps the name of the node that it came from under this key.
-WHOLE = "whole"
 
 
 def mixes(node: ir.Node) -> bool:
@@ -97,9 +95,8 @@ def partition(
         return piece
 
     for node in nodes:
-        node.metadata_props.update(
-            {"module": module_of(node) or name_of(node), WHOLE: name_of(node)}
-        )
+        mark_source(node)
+        node.metadata_props["module"] = module_of(node) or name_of(node)
         y, *others = (copy(node, number, part) for number, part in enumerate(parts))
         if node.outputs[0] in values:
             pieces |= {(node.outputs[0], number): x for number, x in enumerate((y, *others))}

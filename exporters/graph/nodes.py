@@ -30,6 +30,16 @@ def module_of(node: ir.Node) -> str:
     return node.metadata_props.get("module", "")
 
 
+def source_name(node: ir.Node) -> str:
+    """The name that the user's graph has for the node, or for the one that it was made from."""
+    return node.metadata_props.get("source", name_of(node))
+
+
+def mark_source(node: ir.Node) -> None:
+    """Nodes that are then inserted before this one answer to its name."""
+    node.metadata_props["source"] = source_name(node)
+
+
 def describe(node: ir.Node) -> str:
     return f"{op_of(node)} {name_of(node)!r}" + (f" in {m!r}" if (m := module_of(node)) else "")
 

@@ -13,10 +13,11 @@ from torch.nn import functional as F
 
 from edge8.exporters.boundary import Array
 from edge8.exporters.graph.nodes import attributes, constant_operand, op_of, operand, parameter
-from edge8.exporters.onnx.builder import OnnxTensor
+from edge8.exporters.onnx.builder import OnnxTensor, held
 from edge8.exporters.onnx.site import OnnxSite
 from edge8.exporters.ops.entry import Op, Scale, Trait
 from edge8.exporters.plan.choice import Choice, Steps, Weights, integer_bias
+from edge8.exporters.plan.encoding import CODES
 from edge8.exporters.tflite.builder import (
     FLOAT32,
     Stored,
@@ -332,29 +333,21 @@ def _even_rows(node: ir.Node) -> bool:
     return bool((parameter(norm, 1) == 1).all())
 
 
+def _product_of_even_rows(at: OnnxSite, weights: Weights) -> OnnxTensor:
+    """Unsigned weights cannot saturate."""
+    codes, middle = (held(x, CODES, False) for x in (weights.codes.T, 0 * weights.scales))
+    inputs = [at.out.shielded(at.read(0)), codes, weights.scales, middle]
+    bias = [] if _lacks_bias(at) else [at.choice.bias]
+    return at.finish("DynamicQuantizeMatMul", [*inputs, *bias], domain="com.microsoft")
+
+
 def linear_onnx(at: OnnxSite) -> OnnxTensor:
     """Gemm has the integer kernel that takes a bias, but only for matrices."""
     out, x, name, shape = at.out, at.read(0), at.name, operand(at.node).shape
     width, depth = parameter(at.node, 1).shape
-    if (
-        (weights := at.weights.get(1))
-        and out.own_ops
-        and weights.scales.ndim == 1
-        and _even_rows(at.node)
-    ):
-        # Unsigned weights cannot saturate.
-        codes, middle = (
-            weights.codes.T.view(np.uint8) + np.uint8(128),
-            np.full(width, 128, np.uint8),
-        )
-        inputs = [
-            out.shielded(x),
-            codes,
-            weights.scales,
-            middle,
-            *[at.choice.bias] * (not _lacks_bias(at)),
-        ]
-        return at.finish("DynamicQuantizeMatMul", inputs, domain="com.microsoft")
+    weights = at.weights.get(1)
+    if weights and out.own_ops and weights.scales.ndim == 1 and _even_rows(at.node):
+        return _product_of_even_rows(at, weights)
     if weights and (out.own_ops or weights.scales.ndim == 2):
         *stored, settings = out.in_blocks(weights, name)
         bias = [] if _lacks_bias(at) else ["", "", at.choice.bias]

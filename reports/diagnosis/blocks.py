@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from edge8.exporters.graph.nodes import is_live, module_of, name_of, op_of
+from edge8.exporters.graph.nodes import is_live, module_of, name_of, op_of, source_name
 from edge8.exporters.ops.entry import Trait
 from edge8.exporters.ops.table import has, label_of
 from edge8.exporters.plan.formats import FLOAT, INT16
@@ -90,5 +90,5 @@ class Blocks:
             kernel, path = self.plan.choice(node).kernel, module_of(node)
             if not self.plan.target or (kernel.name not in (FLOAT.name, INT16.name)):
                 own = path and not any(other.startswith(f"{path}.") for other in others)
-                names[path if own else name_of(node)] = None
+                names[path if own else source_name(node)] = None
         return [name for name in names if not name.startswith(tuple(f"{n}." for n in names))]

@@ -38,7 +38,7 @@ from edge8.reports.diagnosis.remedies import Remedies
 from edge8.reports.diagnosis.replay import Replay
 from edge8.reports.metrics.intervals import decibels
 
-TRACED_ELEMENTS, ELEMENTS_OF_A_CALL = 20_000_000, 4000
+TRACED_ELEMENTS, ELEMENTS_OF_A_TRACE = 20_000_000, 4000
 MOST_TRACED = 32
 MOST_FINDINGS = 5
 SMALLEST_SHARE = 0.02
@@ -62,7 +62,7 @@ def diagnose(plan: Plan, runner: Runner, samples: Samples, sqnr: float) -> Diagn
 
     trace = tracer(first := next(feeds(1)))
     weights = sum(v.const_value.size for v in model.graph.initializers.values() if v.const_value)
-    cost = sum(array.size + ELEMENTS_OF_A_CALL for array in trace.values()) + weights // 8
+    cost = sum(array.size + ELEMENTS_OF_A_TRACE for array in trace.values()) + weights // 8
     count = min(max(TRACED_ELEMENTS * batch // max(cost, 1), 1), MOST_TRACED, len(samples))
     if plan.target:
         matches = match_own(filter(is_live, blocks.of), trace)

@@ -13,11 +13,15 @@ from edge8.calibration.equalization.fit import Equalization
 from edge8.calibration.equalization.groups import find_groups
 from edge8.calibration.equalization.partition import find_blocks
 from edge8.calibration.equalization.rotation import rotated_if_spiky
+from edge8.calibration.precision.patterns import matching_nodes
 from edge8.exporters.graph.channels import partition, touching
 from edge8.exporters.graph.evaluate import Evaluator
+from edge8.exporters.graph.program import Program
 from edge8.exporters.ops.layers import is_depthwise
+from edge8.exporters.plan.plan import Plan
 from edge8.exporters.runtimes.open import open_file
 from edge8.models import GatedFeedForward
+from edge8.reports.diagnosis.blocks import Blocks
 
 
 def encoder():
@@ -116,6 +120,18 @@ def test_a_layer_that_is_parted_keeps_its_name():
     ).plans["litert"]
     kernels = [node["kernel"] for node in json.loads(plan)["nodes"] if node["module"] == "mix"]
     assert len(kernels) > 1 and set(kernels) == {"float"}
+
+
+def test_the_flags_for_a_parted_layer_name_the_users_graph():
+    model, _ = canonical(seeded(Block), normal(2, 4, 8, 8))
+    for node in model.graph:  # a module that holds several layers is too wide a name
+        node.metadata_props["module"] = "block"
+    parted = model.clone()
+    (block,) = find_blocks(parted.graph)
+    partition([n for n in parted.graph if n in touching(block)], block, np.split(np.arange(64), 2))
+    blocks = Blocks(Plan(Program.of(parted)))
+    patterns = {pattern for block in blocks.all for pattern in blocks.patterns(block)}
+    assert patterns and matching_nodes(model.graph, patterns)
 
 
 class Tokens(nn.Module):
